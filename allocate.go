@@ -5,9 +5,9 @@ import (
 	"runtime"
 	"slices"
 
-	"github.com/berth/berth/internal/alloc"
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/dtype"
+	"github.com/berth/berth/internal/memory/alloc"
+	"github.com/berth/berth/internal/memory/dtype"
 )
 
 // An Allocator makes tensors with unspecified contents. A [*Handle] makes them for the

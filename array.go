@@ -5,7 +5,7 @@ import (
 	"slices"
 	"unsafe"
 
-	"github.com/berth/berth/internal/dtype"
+	"github.com/berth/berth/internal/memory/dtype"
 	"github.com/berth/berth/internal/text"
 )
 

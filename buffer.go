@@ -4,7 +4,7 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/berth/berth/internal/transfer"
+	"github.com/berth/berth/internal/memory/transfer"
 )
 
 // A Stream is the caller's own queue of work on a device: a CUstream of the device's

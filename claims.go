@@ -5,8 +5,8 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/berth/berth/internal/alloc"
-	"github.com/berth/berth/internal/ledger"
+	"github.com/berth/berth/internal/memory/alloc"
+	"github.com/berth/berth/internal/queue/ledger"
 )
 
 // This file joins a Manager to the ledger, for the claims that never wait in line:

@@ -8,12 +8,12 @@ import (
 	"slices"
 	"time"
 
-	"github.com/berth/berth/internal/ledger"
-	"github.com/berth/berth/internal/platform"
+	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/queue/ledger"
 )
 
 // A Platform is the machine that a Manager runs on. Only package berthtest makes one.
-type Platform = platform.Set
+type Platform = backends.Set
 
 // A Config holds a Manager's settings. Start from [DefaultConfig]: every field means
 // what it says, zero included.

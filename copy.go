@@ -7,8 +7,8 @@ import (
 	"slices"
 
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/memory/transfer"
 	"github.com/berth/berth/internal/text"
-	"github.com/berth/berth/internal/transfer"
 )
 
 // span returns the reference's part of the block. st.mu must be held.

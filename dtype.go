@@ -3,7 +3,7 @@ package berth
 import (
 	"fmt"
 
-	"github.com/berth/berth/internal/dtype"
+	"github.com/berth/berth/internal/memory/dtype"
 )
 
 // A DType is the type of a tensor's elements, which are stored little-endian. The

@@ -12,8 +12,8 @@ import (
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/driver/virtual"
-	"github.com/berth/berth/internal/platform"
 )
 
 // machineWith stands in for berth.Default, so that the examples print the same on
@@ -24,7 +24,7 @@ func machineWith(gpus ...berth.Size) *berth.Manager {
 		devices = append(devices, virtual.New(i, int64(size)))
 	}
 	c := berth.DefaultConfig()
-	c.Platform, c.LedgerDir, c.Logger, c.Retries = platform.Of(devices...), "", slog.New(slog.DiscardHandler), 0
+	c.Platform, c.LedgerDir, c.Logger, c.Retries = backends.Of(devices...), "", slog.New(slog.DiscardHandler), 0
 	return must(berth.New(c))
 }
 

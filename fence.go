@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/transfer"
+	"github.com/berth/berth/internal/memory/transfer"
 )
 
 // This file orders a storage's uses with work on the caller's streams. Its methods need

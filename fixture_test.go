@@ -6,8 +6,8 @@ import (
 	"testing"
 
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/driver/virtual"
-	"github.com/berth/berth/internal/platform"
 )
 
 // A fixture is a Manager on two virtual GPUs of 64 MiB, for tests that look at the driver.
@@ -21,7 +21,7 @@ type fixture struct {
 func newFixture(tb testing.TB) *fixture {
 	tb.Helper()
 	f := &fixture{gpu: [2]*virtual.Device{virtual.New(0, 64<<20), virtual.New(1, 64<<20)}}
-	f.Manager = must(New(Config{Logger: slog.New(slog.DiscardHandler), Platform: platform.Of([]driver.Device{f.gpu[0], f.gpu[1]}...)}))
+	f.Manager = must(New(Config{Logger: slog.New(slog.DiscardHandler), Platform: backends.Of([]driver.Device{f.gpu[0], f.gpu[1]}...)}))
 	f.cpu, f.gpu0, f.gpu1 = must(f.Handle(CPU())), must(f.Handle(CUDA(0))), must(f.Handle(CUDA(1)))
 	tb.Cleanup(func() {
 		if err := f.Close(); err != nil && !errors.Is(err, ErrBorrowed) {

@@ -5,9 +5,9 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/berth/berth/internal/brief"
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/ledger"
+	"github.com/berth/berth/internal/memory/brief"
+	"github.com/berth/berth/internal/queue/ledger"
 )
 
 // A Handle is one device of a Manager, with the same methods for every kind. It is an

@@ -5,7 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/berth/berth/internal/brief"
+	"github.com/berth/berth/internal/memory/brief"
 )
 
 // holdings is what a Scope owns. It leads to no Scope and no Tensor, so a backstop can

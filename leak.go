@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/berth/berth/internal/callsite"
+	"github.com/berth/berth/internal/system/callsite"
 )
 
 // The collector sees no device memory, so freeing never waits for it. It is only the

@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/ledger"
+	"github.com/berth/berth/internal/queue/ledger"
 )
 
 // A LeaseRequest asks for memory that other processes will leave alone.

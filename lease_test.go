@@ -14,9 +14,9 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/driver/virtual"
-	"github.com/berth/berth/internal/ledger"
-	"github.com/berth/berth/internal/platform"
+	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/testenv"
 )
 
@@ -32,7 +32,7 @@ func newSharedMachine(t *testing.T) *sharedMachine {
 	return &sharedMachine{t, Config{
 		Logger:    slog.New(slog.DiscardHandler),
 		LedgerDir: filepath.Join(t.TempDir(), "ledger"),
-		Platform:  platform.Of(virtual.New(0, 64<<20), virtual.New(1, 64<<20)),
+		Platform:  backends.Of(virtual.New(0, 64<<20), virtual.New(1, 64<<20)),
 	}}
 }
 
@@ -238,7 +238,7 @@ func TestOnlyGPUsAndLeasesTouchTheLedger(t *testing.T) {
 
 func TestLeaseOfHostMemory(t *testing.T) {
 	s := newSharedMachine(t)
-	s.config.Platform = platform.Of()
+	s.config.Platform = backends.Of()
 	m := must(New(s.config))
 	if got := must(m.TryAcquire(LeaseRequest{Bytes: MiB, Label: "indexer"})).Devices(); !slices.Equal(got, []Device{CPU()}) {
 		t.Errorf("with no GPU the lease is on %v", got)

@@ -10,8 +10,8 @@ import (
 	"sync/atomic"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/ledger"
-	"github.com/berth/berth/internal/platform"
+	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/queue/ledger"
 )
 
 // A Manager owns one pool of memory for each device, and places tensors among them.
@@ -48,7 +48,7 @@ func New(c Config) (*Manager, error) {
 	}
 	m := &Manager{
 		id:       managers.Add(1),
-		platform: cmp.Or(c.Platform, platform.Real()),
+		platform: cmp.Or(c.Platform, backends.Real()),
 		handles:  map[Device]*Handle{},
 	}
 	m.account = m.openAccount(c.LedgerDir)

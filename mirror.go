@@ -7,8 +7,8 @@ import (
 	"strings"
 	"unsafe"
 
-	"github.com/berth/berth/internal/dtype"
-	"github.com/berth/berth/internal/walk"
+	"github.com/berth/berth/internal/memory/dtype"
+	"github.com/berth/berth/internal/memory/walk"
 )
 
 var (

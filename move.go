@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/berth/berth/internal/alloc"
+	"github.com/berth/berth/internal/memory/alloc"
 )
 
 // operands are the storages of one value, and where they were when last looked at.

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"iter"
 
-	"github.com/berth/berth/internal/walk"
+	"github.com/berth/berth/internal/memory/walk"
 )
 
 var tensorWalker = walk.New[Tensor]()

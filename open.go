@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/berth/berth/internal/alloc"
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/transfer"
+	"github.com/berth/berth/internal/memory/alloc"
+	"github.com/berth/berth/internal/memory/transfer"
 )
 
 // A Handle opens its device when it first needs memory, and closes it when its last

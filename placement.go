@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/place"
+	"github.com/berth/berth/internal/memory/place"
 )
 
 // A placement is one call of Send, Place or FindDevice: the steps that they share.

@@ -5,9 +5,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/berth/berth/internal/alloc"
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/transfer"
+	"github.com/berth/berth/internal/memory/alloc"
+	"github.com/berth/berth/internal/memory/transfer"
 )
 
 // This file is what happens after the pool has refused: collect dropped tensors, spill

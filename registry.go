@@ -5,7 +5,7 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/berth/berth/internal/alloc"
+	"github.com/berth/berth/internal/memory/alloc"
 )
 
 // A Handle lists the storages whose home it is, for Live, Close and the spiller. Each

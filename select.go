@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/platform"
+	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/text"
 )
 
@@ -29,7 +29,7 @@ func (m *Manager) find(k Kind) ([]driver.Device, error) {
 	if k != KindCPU && k != KindCUDA && k != KindMPS {
 		return nil, errorf(ErrUnavailable, "there is no back end for %q devices; use cpu, cuda or mps", k)
 	}
-	devices, err := platform.Devices(m.platform, driver.Kind(k))
+	devices, err := backends.Devices(m.platform, driver.Kind(k))
 	if err != nil {
 		return nil, errorf(ErrUnavailable, "%s is unavailable: %w", k, err)
 	}
@@ -61,7 +61,7 @@ func (m *Manager) gpus(s *settings) []*Handle {
 	}
 	var all []*Handle
 	for _, k := range []driver.Kind{driver.MPS, driver.CUDA} {
-		devices, _ := platform.Devices(m.platform, k) // Probe gives the reason for having none
+		devices, _ := backends.Devices(m.platform, k) // Probe gives the reason for having none
 		for _, dev := range devices {
 			all = append(all, m.handleOf(dev))
 		}

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"runtime"
 
-	"github.com/berth/berth/internal/place"
+	"github.com/berth/berth/internal/memory/place"
 )
 
 // A Request says where tensors may go and how much room they need.

@@ -3,7 +3,7 @@ package berth
 import (
 	"fmt"
 
-	"github.com/berth/berth/internal/size"
+	"github.com/berth/berth/internal/text/size"
 )
 
 // A Size is a number of bytes. A *Size is a [flag.Value].

@@ -5,9 +5,9 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/berth/berth/internal/alloc"
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/transfer"
+	"github.com/berth/berth/internal/memory/alloc"
+	"github.com/berth/berth/internal/memory/transfer"
 )
 
 // Three records stand behind a tensor:

@@ -12,7 +12,7 @@ import (
 	"errors"
 	"os"
 
-	"github.com/berth/berth/internal/jobenv"
+	"github.com/berth/berth/internal/system/allotment"
 )
 
 // An Allotment is the part of the machine that this process should use.
@@ -59,4 +59,4 @@ func Cores() int { return current().Cores() }
 // SLURM allocated, and 1 elsewhere, where the machine may be shared.
 func Workers() int { return current().Workers() }
 
-func current() *jobenv.Job { return jobenv.Read(jobenv.Host(os.Environ())) }
+func current() *allotment.Job { return allotment.Read(allotment.Host(os.Environ())) }

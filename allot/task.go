@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/berth/berth/internal/jobenv"
+	"github.com/berth/berth/internal/system/allotment"
 )
 
 // A Task is this process's place in a distributed job. A process on its own,
@@ -55,5 +55,5 @@ func (t Task) GPU(visible int) (index int, ok bool) {
 	if visible <= 0 {
 		return 0, false
 	}
-	return jobenv.GPUIndex(t.LocalRank, visible), true
+	return allotment.GPUIndex(t.LocalRank, visible), true
 }

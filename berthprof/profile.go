@@ -13,7 +13,7 @@ import (
 	"github.com/google/pprof/profile"
 
 	"github.com/berth/berth"
-	"github.com/berth/berth/internal/callsite"
+	"github.com/berth/berth/internal/system/callsite"
 	"github.com/berth/berth/internal/text"
 )
 

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/berth/berth"
-	"github.com/berth/berth/internal/callsite"
+	"github.com/berth/berth/internal/system/callsite"
 	"github.com/berth/berth/internal/text"
 )
 

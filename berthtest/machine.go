@@ -20,8 +20,8 @@ import (
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/driver/virtual"
-	"github.com/berth/berth/internal/platform"
 	"github.com/berth/berth/internal/text"
 )
 
@@ -52,7 +52,7 @@ func New(tb testing.TB, gpus ...berth.Size) *Machine {
 		m.gpus = append(m.gpus, virtual.New(i, int64(size)))
 		devices = append(devices, m.gpus[i])
 	}
-	m.config.Platform, m.config.LedgerDir = platform.Of(devices...), tb.TempDir()
+	m.config.Platform, m.config.LedgerDir = backends.Of(devices...), tb.TempDir()
 	m.config.Logger, m.config.RecordStacks = slog.New(m.log.handler()), true
 	var err error
 	if m.manager, err = berth.New(m.config); err != nil {

@@ -13,7 +13,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/berth/berth/internal/dirscan"
+	"github.com/berth/berth/ckpt/internal/dirscan"
 )
 
 // A folder checkpoint is many files, of which its writer leaves one, the marker,

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/berth/berth/internal/dirscan"
+	"github.com/berth/berth/ckpt/internal/dirscan"
 )
 
 type link struct {

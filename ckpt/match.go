@@ -5,7 +5,7 @@ import (
 	"path"
 	"strings"
 
-	"github.com/berth/berth/internal/atomicfile"
+	"github.com/berth/berth/internal/system/atomicfile"
 )
 
 const defaultSuffix = ".ckpt"

@@ -11,8 +11,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/berth/berth/internal/atomicfile"
-	"github.com/berth/berth/internal/dirscan"
+	"github.com/berth/berth/ckpt/internal/dirscan"
+	"github.com/berth/berth/internal/system/atomicfile"
 )
 
 // Save writes a checkpoint to path, whose folder must exist. The file appears

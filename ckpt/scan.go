@@ -11,7 +11,7 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/berth/berth/internal/dirscan"
+	"github.com/berth/berth/ckpt/internal/dirscan"
 )
 
 // A scan costs one stat for each matching name and little else, so that is the

@@ -20,9 +20,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth"
-	"github.com/berth/berth/internal/dtype"
-	"github.com/berth/berth/internal/onnxfile"
+	"github.com/berth/berth/internal/memory/dtype"
 	"github.com/berth/berth/internal/ort"
+	"github.com/berth/berth/onnx/internal/onnxfile"
 )
 
 // minTable keeps small tables with the runtime, which can fold them into constants.

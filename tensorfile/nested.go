@@ -9,10 +9,10 @@ import (
 	"reflect"
 
 	"github.com/berth/berth"
-	"github.com/berth/berth/internal/dtype"
 	"github.com/berth/berth/internal/format"
 	"github.com/berth/berth/internal/format/stored"
-	"github.com/berth/berth/internal/walk"
+	"github.com/berth/berth/internal/memory/dtype"
+	"github.com/berth/berth/internal/memory/walk"
 )
 
 var walker = walk.New[berth.Tensor](reflect.TypeFor[berth.Array]())

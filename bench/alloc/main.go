@@ -15,8 +15,8 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/berth/berth/internal/size"
 	"github.com/berth/berth/internal/text"
+	"github.com/berth/berth/internal/text/size"
 )
 
 const roomy = 80 * size.GiB

@@ -21,8 +21,8 @@ import (
 	"time"
 
 	"github.com/berth/berth"
+	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/driver/virtual"
-	"github.com/berth/berth/internal/platform"
 	"github.com/berth/berth/internal/text"
 )
 
@@ -35,7 +35,7 @@ func main() {
 	defer os.RemoveAll(ledger)
 	gpu := virtual.New(0, int64(80*berth.GiB))
 	c := berth.DefaultConfig()
-	c.Platform, c.LedgerDir = platform.Of(gpu), ledger
+	c.Platform, c.LedgerDir = backends.Of(gpu), ledger
 	m := must(berth.New(c))
 	h := must(m.Handle(berth.CUDA(0)))
 

@@ -3,7 +3,7 @@ package cli
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/berth/berth/internal/run"
+	"github.com/berth/berth/internal/queue/run"
 )
 
 func newCancel(a *app) *cobra.Command {

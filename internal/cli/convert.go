@@ -7,10 +7,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/berth/berth/internal/dtype"
 	"github.com/berth/berth/internal/format"
-	"github.com/berth/berth/internal/size"
+	"github.com/berth/berth/internal/memory/dtype"
 	"github.com/berth/berth/internal/text"
+	"github.com/berth/berth/internal/text/size"
 )
 
 func newConvert(a *app) *cobra.Command {

@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/berth/berth/internal/jobenv"
+	"github.com/berth/berth/internal/system/allotment"
 	"github.com/berth/berth/internal/text"
 )
 
@@ -43,8 +43,8 @@ warnings and --explain go to standard error.`,
 }
 
 // readJob returns what this process has been given, and prints the warnings.
-func (a *app) readJob() *jobenv.Job {
-	j := jobenv.Read(jobenv.Host(os.Environ()))
+func (a *app) readJob() *allotment.Job {
+	j := allotment.Read(allotment.Host(os.Environ()))
 	for _, w := range j.Warnings {
 		a.notef("%s", w)
 	}
@@ -57,9 +57,11 @@ type coresJSON struct {
 	Workers   int    `json:"workers"`
 }
 
-func coresOf(j *jobenv.Job) coresJSON { return coresJSON{j.Cores(), j.CPUs.Least().From, j.Workers()} }
+func coresOf(j *allotment.Job) coresJSON {
+	return coresJSON{j.Cores(), j.CPUs.Least().From, j.Workers()}
+}
 
-func (a *app) explainCores(j *jobenv.Job, workers bool) {
+func (a *app) explainCores(j *allotment.Job, workers bool) {
 	least := j.CPUs.Least()
 	a.notef("%s, set by %s", text.Count(least.Amount, "core"), least.From)
 	for _, l := range j.CPUs {

@@ -15,8 +15,8 @@ import (
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/doctor"
-	"github.com/berth/berth/internal/size"
 	"github.com/berth/berth/internal/text"
+	"github.com/berth/berth/internal/text/size"
 )
 
 func newDoctor(a *app) *cobra.Command {

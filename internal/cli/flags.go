@@ -1,6 +1,6 @@
 package cli
 
-import "github.com/berth/berth/internal/size"
+import "github.com/berth/berth/internal/text/size"
 
 // sizeValue is a flag that takes a size: cmd.Flags().Var((*sizeValue)(&n), ...).
 type sizeValue int64

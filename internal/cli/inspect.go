@@ -16,8 +16,8 @@ import (
 
 	"github.com/berth/berth/internal/format"
 	"github.com/berth/berth/internal/format/stored"
-	"github.com/berth/berth/internal/size"
 	"github.com/berth/berth/internal/text"
+	"github.com/berth/berth/internal/text/size"
 )
 
 func newInspect(a *app) *cobra.Command {

@@ -9,11 +9,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/berth/berth/internal/jobenv"
-	"github.com/berth/berth/internal/launch"
-	"github.com/berth/berth/internal/platform"
-	"github.com/berth/berth/internal/size"
+	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/queue/childenv"
+	"github.com/berth/berth/internal/system/allotment"
 	"github.com/berth/berth/internal/text"
+	"github.com/berth/berth/internal/text/size"
 )
 
 func newJob(a *app) *cobra.Command {
@@ -38,9 +38,9 @@ is named on standard error and ignored.
 		}
 		j := a.readJob()
 		if *export {
-			return a.printf("%s", launch.Script(launch.Vars(j, nil, launch.VisibleGPUs(j, platform.Real()))))
+			return a.printf("%s", childenv.Script(childenv.Vars(j, nil, childenv.VisibleGPUs(j, backends.Real()))))
 		}
-		p := launch.Place(j, platform.Real())
+		p := childenv.Place(j, backends.Real())
 		if p.Warning != "" {
 			a.notef("%s", p.Warning)
 		}
@@ -67,12 +67,12 @@ type allotmentJSON struct {
 	Backend          *string `json:"backend"`
 }
 
-func allotmentOf(j *jobenv.Job, p launch.Placement) allotmentJSON {
+func allotmentOf(j *allotment.Job, p childenv.Placement) allotmentJSON {
 	return allotmentJSON{
 		coresJSON:        coresOf(j),
 		MemoryBytes:      nullIfZero(j.Memory.Least().Amount),
-		SLURMCPUs:        nullIfZero(j.CPUs.From(jobenv.FromSLURM)),
-		SLURMMemoryBytes: nullIfZero(j.Memory.From(jobenv.FromSLURM)),
+		SLURMCPUs:        nullIfZero(j.CPUs.From(allotment.FromSLURM)),
+		SLURMMemoryBytes: nullIfZero(j.Memory.From(allotment.FromSLURM)),
 		Launcher:         nullIfZero(j.Launcher),
 		Rank:             j.Rank,
 		WorldSize:        j.WorldSize,
@@ -84,7 +84,7 @@ func allotmentOf(j *jobenv.Job, p launch.Placement) allotmentJSON {
 	}
 }
 
-func allotmentTable(j *jobenv.Job, p launch.Placement) text.Table {
+func allotmentTable(j *allotment.Job, p childenv.Placement) text.Table {
 	memory, master, device := "unknown", cmp.Or(j.MasterAddr, "none"), p.Device
 	if l := j.Memory.Least(); l.Amount > 0 {
 		memory = fmt.Sprintf("%s (%s)", size.Format(l.Amount), l.From)

@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth"
-	"github.com/berth/berth/internal/load"
+	"github.com/berth/berth/internal/memory/load"
 	"github.com/berth/berth/internal/text"
 	"github.com/berth/berth/shard"
 )

@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/berth/berth/internal/run"
+	"github.com/berth/berth/internal/queue/run"
 )
 
 func newLogs(a *app) *cobra.Command {

@@ -11,9 +11,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth"
-	"github.com/berth/berth/internal/atomicfile"
-	"github.com/berth/berth/internal/replay"
-	"github.com/berth/berth/internal/trace"
+	"github.com/berth/berth/internal/memory/replay"
+	"github.com/berth/berth/internal/memory/trace"
+	"github.com/berth/berth/internal/system/atomicfile"
 )
 
 const maxReplayThreads = 999

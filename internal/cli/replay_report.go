@@ -6,10 +6,10 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/berth/berth/internal/replay"
-	"github.com/berth/berth/internal/size"
+	"github.com/berth/berth/internal/memory/replay"
+	"github.com/berth/berth/internal/memory/trace"
 	"github.com/berth/berth/internal/text"
-	"github.com/berth/berth/internal/trace"
+	"github.com/berth/berth/internal/text/size"
 )
 
 // replayReport is the JSON of berth replay.

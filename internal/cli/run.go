@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/berth/berth/internal/run"
+	"github.com/berth/berth/internal/queue/run"
 )
 
 func newRun(a *app) *cobra.Command {

@@ -8,9 +8,9 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/berth/berth/internal/ledger"
-	"github.com/berth/berth/internal/monitor"
-	"github.com/berth/berth/internal/platform"
+	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/queue/ledger"
+	"github.com/berth/berth/internal/queue/monitor"
 )
 
 func newTop(a *app) *cobra.Command {
@@ -77,7 +77,7 @@ func (a *app) newMonitor(cmd *cobra.Command, headroom float64, quiet bool) (*mon
 	if quiet {
 		warn = nil
 	}
-	m, broken := monitor.New(platform.Real(), ledger.New(ledger.DefaultDir(), warn), headroom)
+	m, broken := monitor.New(backends.Real(), ledger.New(ledger.DefaultDir(), warn), headroom)
 	if broken != nil {
 		a.notef("%v; see 'berth doctor'", broken)
 	}

@@ -7,7 +7,7 @@ import (
 
 	tea "charm.land/bubbletea/v2"
 
-	"github.com/berth/berth/internal/monitor"
+	"github.com/berth/berth/internal/queue/monitor"
 )
 
 // liveTop is the bubbletea model of berth top. Its messages are snapshots and errors.

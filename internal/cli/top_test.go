@@ -11,10 +11,10 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/berth/berth/internal/ledger"
-	"github.com/berth/berth/internal/monitor"
-	"github.com/berth/berth/internal/size"
+	"github.com/berth/berth/internal/queue/ledger"
+	"github.com/berth/berth/internal/queue/monitor"
 	"github.com/berth/berth/internal/testenv"
+	"github.com/berth/berth/internal/text/size"
 )
 
 // A watched machine has two simulated GPUs of 24 GiB, on which a context costs 1 GiB.

@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/berth/berth/internal/detach"
-	"github.com/berth/berth/internal/run"
+	"github.com/berth/berth/internal/queue/jobs"
+	"github.com/berth/berth/internal/queue/run"
 )
 
 type waitedJSON struct {
@@ -38,7 +38,7 @@ status was lost because berth was killed or the machine restarted.`,
 	takeIDs(cmd, run.DetachedJobs)
 	cmd.RunE = func(_ *cobra.Command, args []string) error {
 		ids := run.IDs(args)
-		jobs := make([]*detach.Job, len(ids))
+		jobs := make([]*jobs.Job, len(ids))
 		for i, id := range ids {
 			var err error
 			if jobs[i], err = run.Detached(id); err != nil {
@@ -52,10 +52,10 @@ status was lost because berth was killed or the machine restarted.`,
 				return exitError{run.StatusFailed, err}
 			}
 			rows[i] = waitedJSON{
-				r.ID, r.Name, given(r.Status, r.State == detach.Ended), append([]string{}, r.Devices...),
+				r.ID, r.Name, given(r.Status, r.State == jobs.Ended), append([]string{}, r.Devices...),
 				r.Submitted, nullIfZero(r.Started), nullIfZero(r.Ended), j.LogPath(),
 			}
-			if r.State == detach.Lost {
+			if r.State == jobs.Lost {
 				r.Status = run.StatusFailed
 				a.notef("the status of job %s is lost: its berth process on %s was killed, or the machine restarted; see 'berth logs %[1]s'", r.ID, r.Host)
 			} else if r.Status != 0 {

@@ -8,12 +8,12 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/berth/berth/internal/alloc"
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/driver/drivertest"
-	"github.com/berth/berth/internal/ledger"
-	"github.com/berth/berth/internal/platform"
-	"github.com/berth/berth/internal/size"
+	"github.com/berth/berth/internal/memory/alloc"
+	"github.com/berth/berth/internal/queue/ledger"
+	"github.com/berth/berth/internal/text/size"
 )
 
 const (
@@ -26,7 +26,7 @@ const (
 func testDevice(r reporter, name string) {
 	r.step("finding " + name)
 	kind, _, _ := strings.Cut(name, ":")
-	devices, err := platform.Devices(platform.Real(), driver.Kind(kind))
+	devices, err := backends.Devices(backends.Real(), driver.Kind(kind))
 	i := slices.IndexFunc(devices, func(d driver.Device) bool { return deviceName(d.Info()) == name })
 	if i < 0 {
 		r.find("open", Fail, fmt.Sprintf("%s has gone: %v", name, err), "")

@@ -12,7 +12,7 @@ import (
 
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/virtual"
-	"github.com/berth/berth/internal/size"
+	"github.com/berth/berth/internal/text/size"
 )
 
 var testProbes = map[string]func(reporter){

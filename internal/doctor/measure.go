@@ -4,9 +4,9 @@ import (
 	"errors"
 	"time"
 
-	"github.com/berth/berth/internal/alloc"
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/size"
+	"github.com/berth/berth/internal/memory/alloc"
+	"github.com/berth/berth/internal/text/size"
 )
 
 // Speed is what was measured on a device. A figure is 0 if it was not.

@@ -17,7 +17,7 @@ import (
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/cuda"
 	"github.com/berth/berth/internal/driver/dl"
-	"github.com/berth/berth/internal/proc"
+	"github.com/berth/berth/internal/system/proc"
 	"github.com/berth/berth/internal/text"
 )
 

@@ -4,10 +4,10 @@ package doctor
 
 import (
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/platform"
+	"github.com/berth/berth/internal/driver/backends"
 )
 
 func probeCUDA(r reporter) {
-	_, reason := platform.Devices(platform.Real(), driver.CUDA)
+	_, reason := backends.Devices(backends.Real(), driver.CUDA)
 	r.absent("cuda", reason, Fail)
 }

@@ -12,13 +12,13 @@ import (
 
 	"github.com/berth/berth/allot"
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/driver/dl"
-	"github.com/berth/berth/internal/ledger"
 	"github.com/berth/berth/internal/ort"
-	"github.com/berth/berth/internal/platform"
-	"github.com/berth/berth/internal/proc"
-	"github.com/berth/berth/internal/size"
+	"github.com/berth/berth/internal/queue/ledger"
+	"github.com/berth/berth/internal/system/proc"
 	"github.com/berth/berth/internal/text"
+	"github.com/berth/berth/internal/text/size"
 )
 
 // What follows when a job cannot be matched with the memory that it uses, and the remedy.
@@ -84,7 +84,7 @@ func (r reporter) list(check string, devices []driver.Device) {
 
 func probeHost(r reporter) {
 	r.step("reading the limits of this process")
-	cpu, _ := platform.Devices(platform.Real(), driver.CPU)
+	cpu, _ := backends.Devices(backends.Real(), driver.CPU)
 	r.list("limits", cpu)
 	a, err := allot.Detect()
 	if err != nil {
@@ -116,7 +116,7 @@ func probeHost(r reporter) {
 
 func probeMetal(r reporter) {
 	r.step("loading Metal and testing its device")
-	devices, err := platform.Devices(platform.Real(), driver.MPS)
+	devices, err := backends.Devices(backends.Real(), driver.MPS)
 	if err != nil {
 		r.absent("metal", err, Fail)
 		return
@@ -127,7 +127,7 @@ func probeMetal(r reporter) {
 
 func probeNCCL(r reporter) {
 	r.step("loading NCCL")
-	version, err := platform.NCCL(platform.Real())
+	version, err := backends.NCCL(backends.Real())
 	if err != nil {
 		r.absent("nccl", err, Warn)
 		return

@@ -7,9 +7,9 @@ import (
 	"io"
 	"strings"
 
-	"github.com/berth/berth/internal/dtype"
 	"github.com/berth/berth/internal/format/npy"
 	"github.com/berth/berth/internal/format/stored"
+	"github.com/berth/berth/internal/memory/dtype"
 )
 
 // A Conversion says what [File.Convert] keeps and changes.

@@ -16,8 +16,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/berth/berth/internal/dtype"
 	"github.com/berth/berth/internal/format/stored"
+	"github.com/berth/berth/internal/memory/dtype"
 	"github.com/berth/berth/internal/testenv"
 )
 

@@ -8,8 +8,8 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/berth/berth/internal/dtype"
 	"github.com/berth/berth/internal/format/stored"
+	"github.com/berth/berth/internal/memory/dtype"
 )
 
 // Digests returns the SHA-256 of the elements of each of f.Tensors.

@@ -10,10 +10,10 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"github.com/berth/berth/internal/atomicfile"
 	"github.com/berth/berth/internal/format/npy"
 	"github.com/berth/berth/internal/format/safetensors"
 	"github.com/berth/berth/internal/format/stored"
+	"github.com/berth/berth/internal/system/atomicfile"
 )
 
 // copyBuffer fits the processor's cache and makes system calls rare.

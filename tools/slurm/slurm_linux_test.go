@@ -18,7 +18,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/berth/berth/internal/hostlist"
+	"github.com/berth/berth/internal/system/hostlist"
 	"github.com/berth/berth/internal/testenv"
 )
 

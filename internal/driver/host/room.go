@@ -4,7 +4,7 @@ import (
 	"fmt"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/size"
+	"github.com/berth/berth/internal/text/size"
 )
 
 // room refuses requests that the kernel would grant and later answer by killing

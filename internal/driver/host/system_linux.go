@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/berth/berth/internal/cgroup"
+	"github.com/berth/berth/internal/system/cgroup"
 )
 
 // freeIsBinding says that touching more than the free memory can get a process killed.

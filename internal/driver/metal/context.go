@@ -6,7 +6,7 @@ import (
 	"sync"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/size"
+	"github.com/berth/berth/internal/text/size"
 )
 
 // pageSize is that of Apple silicon, and a multiple of Intel's. A buffer wraps whole pages.

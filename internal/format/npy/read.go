@@ -12,8 +12,8 @@ import (
 	"io"
 	"strings"
 
-	"github.com/berth/berth/internal/dtype"
 	"github.com/berth/berth/internal/format/stored"
+	"github.com/berth/berth/internal/memory/dtype"
 )
 
 // Magic starts every .npy file.

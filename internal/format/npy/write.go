@@ -9,8 +9,8 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/berth/berth/internal/dtype"
 	"github.com/berth/berth/internal/format/stored"
+	"github.com/berth/berth/internal/memory/dtype"
 )
 
 const alignment = 64

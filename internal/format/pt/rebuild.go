@@ -6,9 +6,9 @@ import (
 	"math"
 	"strings"
 
-	"github.com/berth/berth/internal/dtype"
 	"github.com/berth/berth/internal/format/pickle"
 	"github.com/berth/berth/internal/format/stored"
+	"github.com/berth/berth/internal/memory/dtype"
 )
 
 // A storageID is what a persistent id says of a storage.

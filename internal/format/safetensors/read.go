@@ -13,8 +13,8 @@ import (
 	"io"
 	"slices"
 
-	"github.com/berth/berth/internal/dtype"
 	"github.com/berth/berth/internal/format/stored"
+	"github.com/berth/berth/internal/memory/dtype"
 )
 
 const (

@@ -4,7 +4,7 @@ import (
 	"encoding/binary"
 	"slices"
 
-	"github.com/berth/berth/internal/dtype"
+	"github.com/berth/berth/internal/memory/dtype"
 )
 
 // A Fix is a set of changes that turn stored elements into their values.

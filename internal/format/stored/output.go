@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/berth/berth/internal/dtype"
+	"github.com/berth/berth/internal/memory/dtype"
 )
 
 // An Output is a tensor on its way into a file.

@@ -7,7 +7,7 @@ import (
 	"math/rand/v2"
 	"testing"
 
-	"github.com/berth/berth/internal/dtype"
+	"github.com/berth/berth/internal/memory/dtype"
 )
 
 // oneByOne is the plain definition of a strided view.

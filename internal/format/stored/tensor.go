@@ -13,7 +13,7 @@ import (
 	"math"
 	"slices"
 
-	"github.com/berth/berth/internal/dtype"
+	"github.com/berth/berth/internal/memory/dtype"
 )
 
 // ErrTruncated is matched by the error for a file that ends too early.

@@ -1,0 +1,63 @@
+package load
+
+import (
+	"errors"
+	"slices"
+	"sync"
+	"testing"
+
+	"github.com/berth/berth"
+	"github.com/berth/berth/berthtest"
+	"github.com/berth/berth/tensorfile"
+)
+
+const tinyLlama = "../../../models/tiny-llama.safetensors"
+
+func TestProgressAddsUpAndNothingStays(t *testing.T) {
+	m := berthtest.New(t, 64*berth.MiB).Manager()
+	var last berth.Size
+	r, err := Run(t.Context(), m, tinyLlama, Options{Verify: true, Progress: func(done, _ berth.Size) { last = done }})
+	if err != nil {
+		t.Fatal(err)
+	}
+	if len(r.Shares) != 1 || r.Shares[0] != (Share{berth.CUDA(0), r.Tensors, r.Bytes}) || last != r.Bytes || len(m.Live()) > 0 {
+		t.Errorf("got %+v after progress to %d, with %d tensors left", r.Shares, last, len(m.Live()))
+	}
+}
+
+func TestVerifyFindsOneWrongBit(t *testing.T) {
+	s := berth.NewScope(must(berthtest.New(t).Manager().Handle(berth.CPU())))
+	defer s.Close()
+	f := must(tensorfile.Open(tinyLlama))
+	defer f.Close()
+	entries, tensors := f.Entries(), must(f.Load(t.Context(), s))
+	raw := must(tensors[entries[len(entries)-1].Name].Bitcast(berth.Uint8))
+	if err := berth.Access(raw, func(b []uint8) error { b[len(b)-1] ^= 1; return nil }); err != nil {
+		t.Fatal(err)
+	}
+	if err := verify(t.Context(), f, entries, tensors); !errors.Is(err, errDiffers) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+func TestGPUThatTakesLessThanPlanned(t *testing.T) {
+	path := t.TempDir() + "/a.safetensors"
+	layer := berth.Array{DType: berth.Uint8, Shape: []int{2 << 20}, Data: make([]byte, 2<<20)}
+	if err := tensorfile.Save(path, slices.Repeat([]berth.Array{layer}, 10), nil); err != nil {
+		t.Fatal(err)
+	}
+	machine := berthtest.New(t, 16*berth.MiB, 16*berth.MiB)
+	// A neighbour takes most of the second GPU while the first is being filled.
+	arrive := sync.OnceFunc(func() { machine.Occupy(berth.CUDA(1), 12*berth.MiB) })
+	r, err := Run(t.Context(), machine.Manager(), path, Options{Verify: true, Progress: func(_, _ berth.Size) { arrive() }})
+	if err != nil || r.Plan["0"] != berth.CUDA(0) || r.Plan["9"] != berth.CPU() {
+		t.Errorf("got %v, %v", r, err)
+	}
+}

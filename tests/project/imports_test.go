@@ -1,0 +1,76 @@
+package project
+
+import (
+	"slices"
+	"strings"
+	"testing"
+)
+
+// tiers is the order of docs/architecture.md, top first. A package imports only from lower
+// tiers, or from within its own folder. A name covers the packages below it, unless one of
+// those is listed itself.
+var tiers = [][]string{
+	{"cmd", "tools", "examples", "tests"},
+	{"internal/cli"},
+	{"internal/queue/run", "internal/memory/load", "internal/memory/replay", "internal/doctor"},
+	{"shard", "internal/queue"},
+	{"tensorfile", "onnx", "dlpack", "berthtest", "berthprom", "berthprof"},
+	{".", "allot", "ckpt", "internal/memory/trace"},
+	{"internal/queue/ledger", "internal/format", "internal/ort"},
+	{"internal/memory", "internal/queue/policy"},
+	{"internal/driver"},
+	{"internal/system", "internal/testenv"},
+	{"internal/text"},
+}
+
+// tierOf returns the listed name that covers a package, and its tier.
+func tierOf(t *testing.T, pkg string) (name string, tier int) {
+	for i, names := range tiers {
+		for _, n := range names {
+			if strings.HasPrefix(pkg+"/", n+"/") && len(n) > len(name) {
+				name, tier = n, i
+			}
+		}
+	}
+	if name == "" {
+		t.Fatalf("%s has no tier; add it to this test and to docs/architecture.md", pkg)
+	}
+	return name, tier
+}
+
+func TestImportsPointDown(t *testing.T) {
+	for _, line := range goCommand(t, nil, "list", "-f", `{{.ImportPath}} {{join .Imports " "}}`, "./...") {
+		paths := strings.Fields(line)
+		pkg, _ := local(paths[0])
+		family, tier := tierOf(t, pkg)
+		for _, path := range paths[1:] {
+			if imported, ours := local(path); ours {
+				if otherFamily, otherTier := tierOf(t, imported); otherFamily != family && otherTier <= tier {
+					t.Errorf("%s imports %s, which is not below it", pkg, imported)
+				}
+			} else if tier > 1 && (strings.HasPrefix(path, "github.com/spf13/") || strings.HasPrefix(path, "charm.land/")) {
+				t.Errorf("%s imports %s, which is for the command alone", pkg, path)
+			}
+		}
+	}
+}
+
+func TestWhatIsLinked(t *testing.T) {
+	const purego, sys = "github.com/ebitengine/purego", "golang.org/x/sys"
+	modules := func(goos string, args ...string) []string {
+		all := goCommand(t, []string{"GOOS=" + goos}, append([]string{"list", "-deps", "-f", "{{with .Module}}{{.Path}}{{end}}"}, args...)...)
+		slices.Sort(all)
+		return slices.DeleteFunc(slices.Compact(all), func(m string) bool { return m == module })
+	}
+	for _, goos := range []string{"linux", "darwin"} {
+		if got := modules(goos, ".", "./tensorfile", "./shard", "./berthtest"); !slices.Equal(got, []string{purego, sys}) {
+			t.Errorf("on %s the library links %v", goos, got)
+		}
+		if got := modules(goos, "./allot", "./ckpt"); !slices.Equal(got, []string{sys}) {
+			t.Errorf("on %s allot and ckpt link %v", goos, got)
+		}
+	}
+	if slices.Contains(modules("linux", "-tags=berth_static", "./cmd/berth"), purego) {
+		t.Error("the static command links purego")
+	}
+}
