@@ -57,7 +57,7 @@ func LiveJobs() (known []Known) {
 			known = append(known, Known{j.ID, j.Name})
 		}
 	}
-	return jobs
+	return known
 }
 
 // Offer returns the end of an error's message: the jobs that typed may have meant,
