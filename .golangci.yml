@@ -6,11 +6,17 @@ linters:
   enable:
     - copyloopvar
     - errorlint
+    - gocognit
+    - lll
     - misspell
     - nolintlint
     - revive
     - unconvert
   settings:
+    gocognit:
+      min-complexity: 30
+    lll:
+      line-length: 130
     revive:
       rules:
         - name: exported
@@ -19,6 +25,10 @@ linters:
   exclusions:
     presets:
       - std-error-handling
+    rules:
+      # A table of cases reads best with one case a line.
+      - path: _test\.go
+        linters: [gocognit, lll]
 issues:
   max-issues-per-linter: 0
   max-same-issues: 0
