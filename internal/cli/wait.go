@@ -38,15 +38,15 @@ status was lost because berth was killed or the machine restarted.`,
 	takeIDs(cmd, run.DetachedJobs)
 	cmd.RunE = func(_ *cobra.Command, args []string) error {
 		ids := run.IDs(args)
-		jobs := make([]*jobs.Job, len(ids))
+		waited := make([]*jobs.Job, len(ids))
 		for i, id := range ids {
 			var err error
-			if jobs[i], err = run.Detached(id); err != nil {
+			if waited[i], err = run.Detached(id); err != nil {
 				return exitError{run.StatusFailed, err}
 			}
 		}
-		first, rows := 0, make([]waitedJSON, len(jobs))
-		for i, j := range jobs {
+		first, rows := 0, make([]waitedJSON, len(waited))
+		for i, j := range waited {
 			r, err := j.Wait()
 			if err != nil {
 				return exitError{run.StatusFailed, err}
