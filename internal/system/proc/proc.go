@@ -7,6 +7,7 @@
 package proc
 
 import (
+	"cmp"
 	"os"
 	"sync"
 )
@@ -31,8 +32,19 @@ type Info struct {
 // Before reports whether p was started before q. Start times are coarse, so within
 // one tick it goes by the pids, unless they lie so far apart that they have wrapped around.
 func (p Info) Before(q Info) bool {
-	return p.Start < q.Start || p.Start == q.Start && p.PID < q.PID && q.PID-p.PID < 10_000
+	if p.Start != q.Start {
+		return p.Start < q.Start
+	}
+	return p.PID < q.PID && q.PID-p.PID < 10_000
 }
+
+// CompareAge orders processes from the oldest to the youngest.
+func CompareAge(p, q Info) int {
+	return cmp.Or(cmp.Compare(p.Start, q.Start), cmp.Compare(p.PID, q.PID))
+}
+
+// ID returns what names p for as long as it lives.
+func (p Info) ID() ID { return ID{PID: p.PID, Start: p.Start, NS: namespace()} }
 
 // Self returns the caller's ID.
 func Self() ID { return self() }

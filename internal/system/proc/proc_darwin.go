@@ -1,6 +1,11 @@
 package proc
 
-import "golang.org/x/sys/unix"
+import (
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
 
 // Process states, from sys/proc.h.
 const (
@@ -36,6 +41,22 @@ func Stat(pid int) (Info, bool) {
 		Stopped: k.Proc.P_stat == stateStopped,
 		Zombie:  k.Proc.P_stat == stateZombie,
 	}, true
+}
+
+// startUnit is the unit of a start time.
+const startUnit = time.Nanosecond
+
+// Now returns the [Info.Start] of a process that starts now.
+func Now() uint64 { return uint64(time.Now().Truncate(time.Microsecond).UnixNano()) }
+
+// environment returns the arguments and the environment's entries with which a process started,
+// or nil if they are private.
+func environment(pid int) []string {
+	entries, err := unix.SysctlRaw("kern.procargs2", pid)
+	if err != nil {
+		return nil
+	}
+	return strings.Split(string(entries), "\x00")
 }
 
 // Owner returns the real user id of a process.

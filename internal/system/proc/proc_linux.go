@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"os"
 	"strconv"
+	"strings"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -99,6 +101,25 @@ func field(text []byte, key string) []byte {
 	_, rest, _ := bytes.Cut(text, []byte("\n"+key+":"))
 	line, _, _ := bytes.Cut(rest, []byte("\n"))
 	return line
+}
+
+// startUnit is the unit of a start time: the kernel's USER_HZ is 100 wherever berth runs.
+const startUnit = 10 * time.Millisecond
+
+// Now returns the [Info.Start] of a process that starts now.
+func Now() uint64 {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // every kernel that runs Go has this clock
+	return uint64(now.Nano() / int64(startUnit))
+}
+
+// environment returns the entries with which a process started, or nil if they are private.
+func environment(pid int) []string {
+	entries := read(pid, "environ", nil)
+	if entries == nil {
+		return nil
+	}
+	return strings.Split(string(entries), "\x00")
 }
 
 // Owner returns the real user id of a process.
