@@ -32,62 +32,6 @@ func (b *Buffer) on() *Stream {
 	return nil
 }
 
-// Borrow fixes the tensor's address. It first waits for work queued under earlier
-// borrows, and brings a spilled tensor back, which can fail with [ErrOutOfMemory]. The
-// caller must finish its own work on the memory before [Buffer.Release].
-func (t *Tensor) Borrow() (*Buffer, error) { return t.borrow(&Buffer{}) }
-
-// BorrowOn is [Tensor.Borrow] for work on stream s, which may outlast the borrow:
-// [Buffer.Release] does not wait for it, but later copies, moves, borrows and reuse of
-// the memory do. A copy made before the release waits for the work so far. The stream
-// must exist until the release.
-func (t *Tensor) BorrowOn(s Stream) (*Buffer, error) {
-	return t.borrow(&Buffer{stream: s, onStream: true})
-}
-
-func (t *Tensor) borrow(b *Buffer) (*Buffer, error) {
-	home, span, err := t.lend(b.on())
-	if err != nil {
-		return nil, err
-	}
-	b.ref, b.home, b.span, b.guard = t.ref, home, span, bufferWatcher.watch(t.ref)
-	return b, nil
-}
-
-// lend starts a borrow, for work on a stream if one is given. It ends with takeBack.
-func (t *Tensor) lend(on *Stream) (*Handle, transfer.Span, error) {
-	if err := t.lock(); err != nil {
-		return nil, transfer.Span{}, err
-	}
-	st := t.st
-	defer st.mu.Unlock()
-	err := st.settle(on)
-	if err == nil {
-		err = st.bringBack()
-	}
-	if err != nil {
-		return nil, transfer.Span{}, err
-	}
-	if on != nil {
-		st.extras().streams = append(st.extras().streams, *on)
-	}
-	st.borrows++
-	return st.home.Load(), t.span(), nil
-}
-
-// takeBack ends a borrow that lend started.
-func (st *storage) takeBack(on *Stream) error {
-	st.mu.Lock()
-	var err error
-	if on != nil {
-		i := slices.Index(st.extra.streams, *on)
-		st.extra.streams = slices.Delete(st.extra.streams, i, i+1)
-		err = st.fenceStream(*on)
-	}
-	st.borrows--
-	return also(err, st.unlock())
-}
-
 var errReleased = errorf(ErrClosed, "the Buffer is already released; borrow the tensor again")
 
 // isOut reports whether b is a borrow that has not been released.
@@ -133,10 +77,6 @@ func (b *Buffer) HostArray() (Array, error) {
 	return Array{DType: b.ref.dtype, Shape: slices.Clone(b.ref.shape()), Data: data}, nil
 }
 
-func (r *ref) notOnHost(home *Handle) error {
-	return errorf(ErrNotHost, "%s is on %s, which the CPU cannot address; copy it out with Values or ToArray, or send it to the CPU", r.describe(), home.device)
-}
-
 // Release ends the borrow, even if it returns an error. A second Release gives
 // [ErrClosed] and harms nothing.
 func (b *Buffer) Release() error {
@@ -168,15 +108,4 @@ func Access[T Element](t *Tensor, fn func([]T) error) error {
 		}
 		return fn(elementsOf[T](data))
 	}, func() error { return t.st.takeBack(nil) })
-}
-
-// holds returns nil if t is a tensor of that type.
-func (t *Tensor) holds(dt DType) error {
-	if t.gone() {
-		return t.goneError()
-	}
-	if t.dtype != dt {
-		return errorf(ErrDType, "%s does not hold %v; use Bitcast for its bits, or ToArray and Array.Convert for its values", t.describe(), dt)
-	}
-	return nil
 }

@@ -1,24 +1,14 @@
 package berth
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
-)
 
-// Free frees every tensor inside the values; see [Tensors]. Other values and tensors that
-// are already freed are ignored. The memory stays in the devices' caches.
-func Free(vs ...any) error {
-	var err error
-	eachTensor(vs, func(t *Tensor) bool {
-		if t.valid() {
-			_, _, freeErr := t.free()
-			err = also(err, freeErr)
-		}
-		return true
-	})
-	return err
-}
+	"github.com/berth/berth/internal/text"
+)
 
 // Cleanup is [Free], followed by a garbage collection and by emptying the cache of each
 // device that the tensors were on. The report calls a tensor without a name by its path.
@@ -33,92 +23,6 @@ func Cleanup(vs ...any) (Report, error) {
 		}
 	}
 	return c.finish()
-}
-
-// Cleanup frees the scope's tensors, except those that have one of the given names or
-// lie below one, as "model.w" lies below "model". It then collects garbage and empties
-// the cache of each device they were on. The scope stays open and keeps what was
-// excluded; scopes inside it are left alone.
-//
-// A name that [Scope.Track] did not give and no tensor of the scope has is an error, and
-// nothing is freed.
-func (s *Scope) Cleanup(exclude ...string) (Report, error) {
-	if err := s.lock(); err != nil {
-		return Report{}, err
-	}
-	doomed, err := s.held.takeAllBut(exclude)
-	s.unlock()
-	if err != nil {
-		return Report{}, err
-	}
-	c := cleaning{report: Report{Excluded: slices.Clone(exclude)}}
-	if s.handle != nil {
-		c.handles = []*Handle{s.handle}
-	}
-	for _, e := range doomed {
-		last, err := e.free()
-		c.note(e.ref, "", last, err)
-	}
-	return c.finish()
-}
-
-// remember records a name from Track, with the entry that has it, if any. A tied tensor
-// is known by all its names. h.mu must be held.
-func (h *holdings) remember(name string, e entry) {
-	if h.tracked == nil {
-		h.tracked = map[string][]entry{}
-	}
-	list := h.tracked[name]
-	if e.ref != nil && (len(list) == 0 || list[len(list)-1] != e) {
-		if len(list) == 0 { // most names are given once, and need no room to spare
-			list = []entry{e}
-		} else {
-			list = appendSwept(list, e, stale)
-		}
-	}
-	h.tracked[name] = list
-}
-
-// takeAllBut removes and returns the entries that are not excluded. h.mu must be held.
-func (h *holdings) takeAllBut(exclude []string) ([]entry, error) {
-	matched := make(map[string]bool, len(exclude))
-	for _, name := range exclude {
-		matched[name] = false
-	}
-	excluded := func(name string) (yes bool) {
-		for ; name != ""; name = name[:max(0, strings.LastIndexByte(name, '.'))] {
-			if _, ok := matched[name]; ok {
-				matched[name], yes = true, true
-			}
-		}
-		return yes
-	}
-	spared, tracked := map[entry]bool{}, map[string][]entry{}
-	for name, entries := range h.tracked {
-		if excluded(name) {
-			tracked[name] = entries
-			for _, e := range entries {
-				spared[e] = true
-			}
-		}
-	}
-	var kept, doomed []entry
-	for _, e := range h.entries {
-		switch {
-		case stale(e):
-		case excluded(e.ref.label()) || spared[e]:
-			kept = append(kept, e)
-		default:
-			doomed = append(doomed, e)
-		}
-	}
-	for _, name := range exclude {
-		if !matched[name] {
-			return nil, fmt.Errorf("berth: nothing was freed, because the scope has nothing named %q to exclude; check the spelling, or name it with Track", name)
-		}
-	}
-	h.entries, h.tracked = kept, tracked
-	return doomed, nil
 }
 
 // A cleaning gathers the report of a Cleanup.
@@ -162,4 +66,55 @@ func (c *cleaning) finish() (Report, error) {
 		c.report.After[h.device] = h.Stats()
 	}
 	return c.report, c.err
+}
+
+// TensorInfo describes a tensor without keeping it alive.
+type TensorInfo struct {
+	Name   string
+	Device Device
+	DType  DType
+	Shape  []int
+	Bytes  Size      // of its whole storage
+	Stack  []uintptr // where that was made, for runtime.CallersFrames; nil without Config.RecordStacks
+}
+
+// String gives one line, as in `"w" float32[256,1024], 1.0 MiB on cpu`.
+func (i TensorInfo) String() string {
+	s := fmt.Sprintf("%v%s, %s on %s", i.DType, text.Shape(i.Shape), i.Bytes, i.Device)
+	if i.Name != "" {
+		s = fmt.Sprintf("%q %s", i.Name, s)
+	}
+	return s
+}
+
+// A Report says what a clean-up did.
+type Report struct {
+	// Freed has one entry for each storage that lost its last tensor. So tied tensors
+	// count once, and one that has a view left does not count.
+	Freed    []TensorInfo
+	Bytes    Size             // the sum over Freed
+	Excluded []string         // the names that were spared
+	After    map[Device]Stats // of each device touched, once its cache was emptied
+}
+
+// String returns a table of what was freed, then the totals, what is still allocated,
+// and what was excluded.
+func (r Report) String() string {
+	var b strings.Builder
+	if len(r.Freed) > 0 {
+		table := text.Table{Header: []string{"NAME", "DEVICE", "DTYPE", "SHAPE", "SIZE"}, Right: []int{4}}
+		for _, t := range r.Freed {
+			table.Add(cmp.Or(t.Name, "-"), t.Device.String(), t.DType.String(), text.Shape(t.Shape), t.Bytes.String())
+		}
+		b.WriteString(table.String())
+	}
+	fmt.Fprintf(&b, "freed %s, %s\n", text.Count(len(r.Freed), "tensor"), r.Bytes)
+	for _, d := range slices.SortedFunc(maps.Keys(r.After), compareDevices) {
+		s := r.After[d]
+		fmt.Fprintf(&b, "still allocated on %s: %s, %s\n", d, text.Count(s.Tensors, "tensor"), s.Live+s.Spilled)
+	}
+	if len(r.Excluded) > 0 {
+		fmt.Fprintf(&b, "excluded: %s\n", text.Safe(strings.Join(r.Excluded, ", ")))
+	}
+	return b.String()
 }

@@ -2,10 +2,8 @@ package berth
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
 	"time"
 
 	"github.com/berth/berth/internal/driver/backends"
@@ -80,62 +78,6 @@ type settings struct {
 // noSettings stand in for those of a Manager that New did not make: it has no GPUs.
 var noSettings = settings{Config: Config{Devices: []Device{}}}
 
-// settingsNow is settings.Load for a Manager that may not be valid.
-func (m *Manager) settingsNow() *settings {
-	if !m.valid() {
-		return &noSettings
-	}
-	return m.settings.Load()
-}
-
-// Config returns a copy of the current settings.
-func (m *Manager) Config() Config {
-	c := m.settingsNow().Config
-	c.Devices = slices.Clone(c.Devices)
-	return c
-}
-
-// SetConfig replaces the settings. Calls in progress may finish under the old ones. A
-// bad value is an error and changes nothing.
-func (m *Manager) SetConfig(c Config) error {
-	if !m.valid() {
-		return errNoManager
-	}
-	if old := m.settings.Load(); c.LedgerDir != old.LedgerDir || c.Platform != old.Platform {
-		return errors.New("berth: LedgerDir and Platform are fixed by New; start from Manager.Config, or make another Manager")
-	}
-	return m.configure(c)
-}
-
-func (m *Manager) configure(c Config) error {
-	switch {
-	case !(c.Headroom >= 0 && c.Headroom <= 1):
-		return fmt.Errorf("berth: Headroom is %v; it is a fraction from 0 to 1, such as 0.1", c.Headroom)
-	case c.Retries < 0:
-		return fmt.Errorf("berth: Retries is %d; it cannot be negative", c.Retries)
-	case c.RetryWait < 0:
-		return fmt.Errorf("berth: RetryWait is %v; it cannot be negative", c.RetryWait)
-	}
-	c.Devices = slices.Clone(c.Devices)
-	s := &settings{Config: c}
-	for _, d := range c.Devices {
-		if d.IsZero() {
-			return errors.New("berth: Devices holds the zero Device; name each device, or leave the list nil for all")
-		}
-		h, err := m.Handle(d)
-		switch {
-		case err != nil:
-			return err
-		case slices.Contains(s.gpus, h):
-			return fmt.Errorf("berth: Devices lists %s twice; list each device once", h.device)
-		case !h.isHost():
-			s.gpus = append(s.gpus, h)
-		}
-	}
-	m.settings.Store(s)
-	return nil
-}
-
 // retry calls try until it reports that it is done, at most Retries times and at
 // least once. It returns an error only if the waiting was cut short.
 func (s *settings) retry(ctx context.Context, try func() (done bool)) error {
@@ -163,3 +105,12 @@ func sleepOnTimer(ctx context.Context, d time.Duration) error {
 		return ctx.Err()
 	}
 }
+
+func (s *settings) logger() *slog.Logger {
+	if s.Logger != nil {
+		return s.Logger
+	}
+	return slog.Default()
+}
+
+func (s *settings) logsDecisions() bool { return s.logger().Enabled(context.Background(), s.LogLevel) }

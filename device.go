@@ -1,12 +1,14 @@
 package berth
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/text"
 )
 
@@ -104,4 +106,17 @@ func (d *Device) UnmarshalText(text []byte) error {
 		*d = parsed
 	}
 	return err
+}
+
+func compareDevices(a, b Device) int {
+	return cmp.Or(cmp.Compare(a.kind, b.kind), cmp.Compare(a.index, b.index))
+}
+
+// nameOf returns a device's canonical name.
+func nameOf(dev driver.Device) Device {
+	info := dev.Info()
+	if info.Kind == driver.CUDA {
+		return CUDA(info.Index)
+	}
+	return Device{kind: Kind(info.Kind)}
 }

@@ -113,3 +113,26 @@ func dtypeOfValue(v any) DType {
 	}
 	return 0
 }
+
+// alignment is that of one real number of the type.
+func (d DType) alignment() int64 {
+	if d == Complex32 || d == Complex64 || d == Complex128 {
+		return int64(d.ItemSize()) / 2
+	}
+	return int64(d.ItemSize())
+}
+
+// sizeOf returns the bytes of a tensor, if there can be one of that type and shape.
+func sizeOf(dt DType, shape []int) (int64, error) {
+	if !dtype.DType(dt).Valid() {
+		return 0, errorf(ErrDType, "%v is not an element type; use a constant such as Float32", dt)
+	}
+	if len(shape) > maxRank {
+		return 0, errorf(ErrShape, "a shape has at most %d dimensions, not %d", maxRank, len(shape))
+	}
+	n, err := dtype.Bytes(dtype.DType(dt), shape)
+	if err != nil {
+		return 0, errorf(ErrShape, "%w", err)
+	}
+	return n, nil
+}

@@ -67,7 +67,8 @@ type worded struct {
 	causes []error
 }
 
-func (e *worded) Error() string   { return e.msg }
+func (e *worded) Error() string { return e.msg }
+
 func (e *worded) Unwrap() []error { return e.causes }
 
 // errorf returns an error that matches kind, and whatever format wraps with %w.

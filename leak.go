@@ -6,8 +6,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"github.com/berth/berth/internal/system/callsite"
 )
 
 // The collector sees no device memory, so freeing never waits for it. It is only the
@@ -57,32 +55,6 @@ var (
 		r.reportLeak("a Buffer was dropped without Release, so its memory is lost")
 	}}
 )
-
-// reclaim frees a reference that its owner dropped.
-func (e entry) reclaim(what string) {
-	st := e.ref.st
-	st.mu.Lock()
-	if e.current() {
-		if !st.revoked {
-			e.ref.reportLeak(what)
-		}
-		e.ref.drop()
-	}
-	if err := st.unlock(); err != nil {
-		st.home.Load().m.Logger().Warn("berth: cannot reclaim a leaked tensor", "error", err)
-	}
-}
-
-// reportLeak logs a leak, with its TensorInfo under the key "tensor", then counts it.
-func (r *ref) reportLeak(what string) {
-	h, info := r.st.home.Load(), r.info()
-	where := callsite.Line(info.Stack)
-	if where == "" {
-		where = "unknown; set Config.RecordStacks"
-	}
-	h.m.Logger().Warn("berth: leak: "+what, "tensor", info, "made_at", where)
-	h.leaks.Add(1)
-}
 
 // cleanupWait bounds the wait for cleanups, which may be anyone's and may block.
 const cleanupWait = 250 * time.Millisecond

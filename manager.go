@@ -2,16 +2,23 @@ package berth
 
 import (
 	"cmp"
+	"context"
 	"errors"
+	"fmt"
+	"log/slog"
 	"maps"
+	"os"
+	"path/filepath"
 	"reflect"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/queue/ledger"
+	"github.com/berth/berth/internal/text"
 )
 
 // A Manager owns one pool of memory for each device, and places tensors among them.
@@ -125,10 +132,6 @@ func (m *Manager) allHandles() []*Handle {
 	return slices.SortedFunc(maps.Values(m.handles), func(a, b *Handle) int { return compareDevices(a.device, b.device) })
 }
 
-func compareDevices(a, b Device) int {
-	return cmp.Or(cmp.Compare(a.kind, b.kind), cmp.Compare(a.index, b.index))
-}
-
 // Live describes the memory that tensors and borrows hold now: one entry for each
 // storage, under the tensor that made it, oldest first. A view adds no entry.
 func (m *Manager) Live() []TensorInfo {
@@ -185,4 +188,317 @@ func (m *Manager) Close() error {
 			len(borrowed), borrowed[0].first.describe()))
 	}
 	return errors.Join(errs...)
+}
+
+// A SelectOption changes how a device is chosen.
+type SelectOption uint8
+
+const (
+	// AllowAuto lets [Manager.Ensure] choose a device when the name is empty.
+	AllowAuto SelectOption = 1 << iota
+	// SkipMPS rules Metal out of an automatic choice.
+	SkipMPS
+)
+
+func (o SelectOption) in(opts []SelectOption) bool {
+	return slices.ContainsFunc(opts, func(given SelectOption) bool { return given&o != 0 })
+}
+
+// find returns the devices of a kind, or why there are none.
+func (m *Manager) find(k Kind) ([]driver.Device, error) {
+	if k != KindCPU && k != KindCUDA && k != KindMPS {
+		return nil, errorf(ErrUnavailable, "there is no back end for %q devices; use cpu, cuda or mps", k)
+	}
+	devices, err := backends.Devices(m.platform, driver.Kind(k))
+	if err != nil {
+		return nil, errorf(ErrUnavailable, "%s is unavailable: %w", k, err)
+	}
+	return devices, nil
+}
+
+func missingIndex(d Device, have []driver.Device) error {
+	names := make([]string, len(have))
+	for i, dev := range have {
+		names[i] = nameOf(dev).String()
+	}
+	return errorf(ErrUnavailable, "there is no %s: this process sees %s; choose from %s",
+		d, text.Count(len(have), string(d.kind)+" device"), strings.Join(names, ", "))
+}
+
+// gpus returns the GPUs that the Manager may choose, in order of preference.
+func (m *Manager) gpus(s *settings) []*Handle {
+	if s.Devices != nil {
+		return s.gpus
+	}
+	var all []*Handle
+	for _, k := range []driver.Kind{driver.MPS, driver.CUDA} {
+		devices, _ := backends.Devices(m.platform, k) // Probe gives the reason for having none
+		for _, dev := range devices {
+			all = append(all, m.handleOf(dev))
+		}
+	}
+	return all
+}
+
+// usualCUDA returns what a bare "cuda" means.
+func (m *Manager) usualCUDA() Device {
+	if h := m.current.Load(); h != nil && h.device.kind == KindCUDA {
+		return h.device
+	}
+	if s := m.settings.Load(); s != nil {
+		if d := firstOf(s.gpus, KindCUDA); !d.IsZero() {
+			return d
+		}
+	}
+	return CUDA(0)
+}
+
+func firstOf(handles []*Handle, k Kind) Device {
+	for _, h := range handles {
+		if h.device.kind == k {
+			return h.device
+		}
+	}
+	return Device{}
+}
+
+// Devices returns the GPUs that the Manager may choose, then the CPU.
+func (m *Manager) Devices() []Device {
+	var devices []Device
+	for _, h := range m.gpus(m.settingsNow()) {
+		devices = append(devices, h.device)
+	}
+	return append(devices, CPU())
+}
+
+// Available reports whether this process can use a device of kind k.
+func (m *Manager) Available(k Kind) bool { return m.Probe(k) == nil }
+
+// Probe returns nil if this process can use a device of kind k, and otherwise an
+// [ErrUnavailable] that says why not.
+func (m *Manager) Probe(k Kind) error {
+	if !m.valid() {
+		return errNoManager
+	}
+	_, err := m.find(k)
+	return err
+}
+
+// Select returns the best of [Manager.Devices] by kind: Metal, then the first CUDA
+// device, then the CPU. It does not look at free memory; [Manager.FindDevice] does.
+func (m *Manager) Select(opts ...SelectOption) Device {
+	gpus := m.gpus(m.settingsNow())
+	if d := firstOf(gpus, KindMPS); !d.IsZero() && !SkipMPS.in(opts) {
+		return d
+	}
+	if d := firstOf(gpus, KindCUDA); !d.IsZero() {
+		return d
+	}
+	return CPU()
+}
+
+// Ensure parses a device name, checks that the device exists, and returns its
+// canonical form. A blank name means [Manager.Select] with [AllowAuto], and is an
+// error without it.
+func (m *Manager) Ensure(name string, opts ...SelectOption) (Device, error) {
+	if strings.TrimSpace(name) == "" {
+		if !AllowAuto.in(opts) {
+			return Device{}, errors.New("berth: no device is named; write cpu, mps, cuda or cuda:N, or pass AllowAuto")
+		}
+		return m.Select(opts...), nil
+	}
+	d, err := ParseDevice(name)
+	if err != nil {
+		return Device{}, err
+	}
+	h, err := m.Handle(d)
+	if err != nil {
+		return Device{}, err
+	}
+	return h.device, nil
+}
+
+// Current returns the device given to [Manager.SetCurrent], and until then
+// [Manager.Select]. It belongs to the Manager, not to a thread or a goroutine.
+func (m *Manager) Current() Device {
+	if m.valid() {
+		if h := m.current.Load(); h != nil {
+			return h.device
+		}
+	}
+	return m.Select()
+}
+
+// SetCurrent makes d, which must exist, the current device. The zero Device goes back
+// to [Manager.Select].
+func (m *Manager) SetCurrent(d Device) error {
+	if d.IsZero() && m.valid() {
+		m.current.Store(nil)
+		return nil
+	}
+	h, err := m.Handle(d)
+	if err == nil {
+		m.current.Store(h)
+	}
+	return err
+}
+
+// CollectiveBackend returns "nccl" where the current device is CUDA, and otherwise
+// [ErrUnavailable]. It does not load NCCL; "berth doctor" says whether that works.
+func (m *Manager) CollectiveBackend() (string, error) {
+	if d := m.Current(); d.kind != KindCUDA {
+		return "", errorf(ErrUnavailable, "nccl needs a CUDA device, and the current one is %s; use gloo there, or SetCurrent", d)
+	}
+	return "nccl", nil
+}
+
+// Logger returns the configured logger, with the Manager's id on each record under the
+// key "manager".
+func (m *Manager) Logger() *slog.Logger {
+	if !m.valid() {
+		return slog.Default()
+	}
+	return m.settings.Load().logger().With("manager", m.id)
+}
+
+// Log writes a record at [Config.LogLevel], with arguments as for [slog.Logger.Log].
+func (m *Manager) Log(msg string, args ...any) {
+	if s := m.settingsNow(); s.logsDecisions() {
+		m.Logger().Log(context.Background(), s.LogLevel, msg, args...)
+	}
+}
+
+// LogMemory writes the memory figures of each device at the info level, under a label.
+// With no device it takes the current one.
+func (m *Manager) LogMemory(label string, on ...Device) {
+	if len(on) == 0 {
+		on = []Device{m.Current()}
+	}
+	for _, d := range on {
+		var mem Memory
+		h, err := m.Handle(d)
+		if err == nil {
+			mem, err = h.Memory()
+		}
+		if err != nil {
+			m.Logger().Warn("berth: memory is unknown", "label", label, "device", d, "error", err)
+			continue
+		}
+		stats := h.Stats()
+		args := []any{"label", label, "device", h.device, "live", stats.Live, "peak_live", stats.PeakLive,
+			"reserved", stats.Reserved, "tensors", stats.Tensors, "free", mem.Free, "total", mem.Total}
+		if h.info.Simulated {
+			args = append(args, "simulated", true)
+		}
+		m.Logger().Info("berth: memory", args...)
+	}
+}
+
+// storages returns every storage of the Manager, oldest first.
+func (m *Manager) storages() []*storage {
+	m.rehoming.Lock()
+	defer m.rehoming.Unlock()
+	var all []*storage
+	for _, h := range m.allHandles() {
+		h.mu.Lock()
+		for _, l := range []*storageList{&h.present, &h.spilled} {
+			for st := l.head; st != nil; st = st.next {
+				all = append(all, st)
+			}
+		}
+		h.mu.Unlock()
+	}
+	return sortStorages(all)
+}
+
+// This file joins a Manager to the ledger, for the claims that never wait in line:
+// placement and the growth of a pool.
+
+// openAccount returns nil for no ledger. It touches nothing yet.
+func (m *Manager) openAccount(dir string) *ledger.Account {
+	if dir == "" {
+		return nil
+	}
+	warn := func(message string) { m.Logger().Warn("berth: " + message) }
+	return ledger.New(dir, warn).NewAccount(programName(), os.Getenv(ledger.EnvLease))
+}
+
+func programName() string {
+	if len(os.Args) == 0 {
+		return "" // as in a library loaded by another program
+	}
+	return filepath.Base(os.Args[0])
+}
+
+// leasedFirst moves the devices on which the Manager has some of a lease left to the
+// front, and keeps the order otherwise.
+func (m *Manager) leasedFirst(gpus []*Handle) []*Handle {
+	if m.account == nil {
+		return gpus
+	}
+	var leased, rest []*Handle
+	for _, h := range gpus {
+		if m.account.Unused(h.shared) > 0 {
+			leased = append(leased, h)
+		} else {
+			rest = append(rest, h)
+		}
+	}
+	return append(leased, rest...)
+}
+
+// settingsNow is settings.Load for a Manager that may not be valid.
+func (m *Manager) settingsNow() *settings {
+	if !m.valid() {
+		return &noSettings
+	}
+	return m.settings.Load()
+}
+
+// Config returns a copy of the current settings.
+func (m *Manager) Config() Config {
+	c := m.settingsNow().Config
+	c.Devices = slices.Clone(c.Devices)
+	return c
+}
+
+// SetConfig replaces the settings. Calls in progress may finish under the old ones. A
+// bad value is an error and changes nothing.
+func (m *Manager) SetConfig(c Config) error {
+	if !m.valid() {
+		return errNoManager
+	}
+	if old := m.settings.Load(); c.LedgerDir != old.LedgerDir || c.Platform != old.Platform {
+		return errors.New("berth: LedgerDir and Platform are fixed by New; start from Manager.Config, or make another Manager")
+	}
+	return m.configure(c)
+}
+
+func (m *Manager) configure(c Config) error {
+	switch {
+	case !(c.Headroom >= 0 && c.Headroom <= 1):
+		return fmt.Errorf("berth: Headroom is %v; it is a fraction from 0 to 1, such as 0.1", c.Headroom)
+	case c.Retries < 0:
+		return fmt.Errorf("berth: Retries is %d; it cannot be negative", c.Retries)
+	case c.RetryWait < 0:
+		return fmt.Errorf("berth: RetryWait is %v; it cannot be negative", c.RetryWait)
+	}
+	c.Devices = slices.Clone(c.Devices)
+	s := &settings{Config: c}
+	for _, d := range c.Devices {
+		if d.IsZero() {
+			return errors.New("berth: Devices holds the zero Device; name each device, or leave the list nil for all")
+		}
+		h, err := m.Handle(d)
+		switch {
+		case err != nil:
+			return err
+		case slices.Contains(s.gpus, h):
+			return fmt.Errorf("berth: Devices lists %s twice; list each device once", h.device)
+		case !h.isHost():
+			s.gpus = append(s.gpus, h)
+		}
+	}
+	m.settings.Store(s)
+	return nil
 }

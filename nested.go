@@ -102,3 +102,17 @@ func SizeOf(v any) Size {
 	}
 	return total
 }
+
+// Free frees every tensor inside the values; see [Tensors]. Other values and tensors that
+// are already freed are ignored. The memory stays in the devices' caches.
+func Free(vs ...any) error {
+	var err error
+	eachTensor(vs, func(t *Tensor) bool {
+		if t.valid() {
+			_, _, freeErr := t.free()
+			err = also(err, freeErr)
+		}
+		return true
+	})
+	return err
+}

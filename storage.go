@@ -1,13 +1,18 @@
 package berth
 
 import (
+	"cmp"
 	"errors"
+	"slices"
+	"strconv"
 	"sync"
 	"sync/atomic"
 
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/memory/alloc"
 	"github.com/berth/berth/internal/memory/transfer"
+	"github.com/berth/berth/internal/system/callsite"
+	"github.com/berth/berth/internal/text"
 )
 
 // Three records stand behind a tensor:
@@ -87,7 +92,8 @@ func (st *storage) extras() *storageExtra {
 }
 
 func (st *storage) wrapped() bool { return st.extra != nil && st.extra.wrapped }
-func (st *storage) inUse() bool   { return st.borrows > 0 || st.copies > 0 }
+
+func (st *storage) inUse() bool { return st.borrows > 0 || st.copies > 0 }
 
 // holder returns the handle whose pool the block came from.
 func (st *storage) holder() *Handle {
@@ -100,10 +106,6 @@ func (st *storage) holder() *Handle {
 
 // span returns the whole of the block.
 func (st *storage) span() transfer.Span { return st.holder().span(st.block, st.nbytes) }
-
-func (h *Handle) span(b alloc.Block, n int64) transfer.Span {
-	return transfer.Span{Port: h.opened.Load().port, Addr: b.Addr, Len: n}
-}
 
 // unlock lets go of st.mu, and first of the memory if nothing needs it any more.
 func (st *storage) unlock() error {
@@ -222,4 +224,204 @@ func (r *ref) revokedError() error {
 
 func (r *ref) freedError() error {
 	return errorf(ErrFreed, "%s is already freed; to use a tensor after its scope closes, pass it to Scope.Keep", r.describe())
+}
+
+// This file orders a storage's uses with work on the caller's streams. Its methods need
+// st.mu held and the storage present, as one with any fence or stream is.
+
+// fenceStream marks the end of the work that s has been given, in place of an earlier
+// mark on s. Where no event can be had, it waits for the device instead.
+func (st *storage) fenceStream(s Stream) error {
+	h := st.home.Load()
+	o := h.opened.Load()
+	if st.nbytes == 0 {
+		return nil
+	}
+	if o.fencer == nil {
+		return h.failed("wait for", o.ctx.Sync())
+	}
+	event, err := o.fencer.Record(driver.Stream(s))
+	if err != nil {
+		return h.failed("record an event on a stream of", errors.Join(err, o.ctx.Sync()))
+	}
+	x := st.extras()
+	if i := slices.IndexFunc(x.fences, func(f fence) bool { return f.stream == s }); i >= 0 {
+		event, x.fences[i].event = x.fences[i].event, event
+		return h.failed("free an event of", o.fencer.FreeEvent(event))
+	}
+	x.fences = append(x.fences, fence{s, event})
+	return nil
+}
+
+// settle waits for the fences, except one on the given stream, whose later work is
+// ordered after it anyway.
+func (st *storage) settle(except *Stream) (err error) {
+	if st.extra == nil {
+		return nil
+	}
+	h := st.home.Load()
+	st.extra.fences = slices.DeleteFunc(st.extra.fences, func(f fence) bool {
+		if except != nil && f.stream == *except {
+			return false
+		}
+		err = errors.Join(err, transfer.Finish(h.opened.Load().ctx, f.event))
+		return true
+	})
+	return h.failed("wait for a stream of", err)
+}
+
+// settleAll also waits for the work so far of streams whose borrows are still out.
+func (st *storage) settleAll() (err error) {
+	if st.extra == nil {
+		return nil
+	}
+	for _, s := range st.extra.streams {
+		err = errors.Join(err, st.fenceStream(s))
+	}
+	return errors.Join(err, st.settle(nil))
+}
+
+// spill moves the bytes to the host, of which the storage becomes a user. st.mu must
+// be held.
+func (st *storage) spill() error {
+	h := st.home.Load()
+	host, err := h.m.host()
+	if err == nil {
+		err = host.enter()
+	}
+	if err != nil {
+		return err
+	}
+	h.m.spillTarget.Store(host)
+	if err := st.shift(host); err != nil {
+		return errors.Join(err, host.leave())
+	}
+	h.relist(st, true)
+	return nil
+}
+
+// bringBack makes the storage present and the most recently used. st.mu must be held.
+func (st *storage) bringBack() error {
+	h := st.home.Load()
+	if !st.spilled {
+		if h.m.settings.Load().Spill {
+			h.relist(st, false)
+		}
+		return nil
+	}
+	host := st.holder()
+	if err := st.shift(h); err != nil {
+		return err
+	}
+	h.relist(st, false)
+	return host.leave()
+}
+
+// shift puts the bytes in a new block of to and frees the old one, or else changes
+// nothing. The caller holds st.mu, and marks the storage spilled or present.
+func (st *storage) shift(to *Handle) error {
+	if _, err := to.open(); err != nil {
+		return err
+	}
+	b, err := to.allocate(st.nbytes)
+	if err != nil {
+		return err
+	}
+	if err := st.copyTo(to, b); err != nil {
+		to.giveBack(b, st.nbytes)
+		return err
+	}
+	st.holder().giveBack(st.block, st.nbytes)
+	st.block = b
+	return nil
+}
+
+// copyTo copies the bytes to a block of another device. st.mu must be held, and the
+// storage not be in use.
+func (st *storage) copyTo(to *Handle, b alloc.Block) error {
+	if err := st.settle(nil); err != nil {
+		return err
+	}
+	return to.failed("copy from "+st.holder().device.String()+" to", transfer.Copy(to.span(b, st.nbytes), st.span()))
+}
+
+// sortStorages puts storages in the order in which they are locked, and drops repeats.
+func sortStorages(all []*storage) []*storage {
+	slices.SortFunc(all, func(a, b *storage) int { return cmp.Compare(a.id, b.id) })
+	return slices.Compact(all)
+}
+
+// hold returns why the storage cannot leave its device, or nil. st.mu must be held.
+func (st *storage) hold() error {
+	switch {
+	case st.pinned, st.wrapped():
+		return ErrPinned
+	case st.borrows > 0:
+		return ErrBorrowed
+	}
+	return nil
+}
+
+func (r *ref) label() string {
+	if name := r.name.Load(); name != nil {
+		return *name
+	}
+	return ""
+}
+
+func (r *ref) typeAndShape() string { return r.dtype.String() + text.Shape(r.shape()) }
+
+// describe names the tensor in an error.
+func (r *ref) describe() string {
+	if name := r.label(); name != "" {
+		return "tensor " + strconv.Quote(name) + " (" + r.typeAndShape() + ")"
+	}
+	return "tensor " + r.typeAndShape()
+}
+
+// span returns the reference's part of the block. st.mu must be held.
+func (r *ref) span() transfer.Span {
+	s := r.st.span()
+	s.Addr += driver.Addr(r.offset)
+	s.Len = r.nbytes
+	return s
+}
+
+func (r *ref) info() TensorInfo {
+	info := TensorInfo{
+		Name: r.label(), Device: r.st.home.Load().device, DType: r.dtype,
+		Shape: slices.Clone(r.shape()), Bytes: Size(r.st.nbytes),
+	}
+	if rare := r.st.first.rare; rare != nil {
+		info.Stack = slices.Clone(rare.stack)
+	}
+	return info
+}
+
+// takeBack ends a borrow that lend started.
+func (st *storage) takeBack(on *Stream) error {
+	st.mu.Lock()
+	var err error
+	if on != nil {
+		i := slices.Index(st.extra.streams, *on)
+		st.extra.streams = slices.Delete(st.extra.streams, i, i+1)
+		err = st.fenceStream(*on)
+	}
+	st.borrows--
+	return also(err, st.unlock())
+}
+
+func (r *ref) notOnHost(home *Handle) error {
+	return errorf(ErrNotHost, "%s is on %s, which the CPU cannot address; copy it out with Values or ToArray, or send it to the CPU", r.describe(), home.device)
+}
+
+// reportLeak logs a leak, with its TensorInfo under the key "tensor", then counts it.
+func (r *ref) reportLeak(what string) {
+	h, info := r.st.home.Load(), r.info()
+	where := callsite.Line(info.Stack)
+	if where == "" {
+		where = "unknown; set Config.RecordStacks"
+	}
+	h.m.Logger().Warn("berth: leak: "+what, "tensor", info, "made_at", where)
+	h.leaks.Add(1)
 }

@@ -2,8 +2,9 @@ package berth
 
 import (
 	"runtime"
-	"strconv"
+	"slices"
 
+	"github.com/berth/berth/internal/memory/transfer"
 	"github.com/berth/berth/internal/text"
 )
 
@@ -165,19 +166,162 @@ func (t *Tensor) free() (freed, last bool, err error) {
 	return freed, last, st.unlock()
 }
 
-func (r *ref) label() string {
-	if name := r.name.Load(); name != nil {
-		return *name
+// Reshape returns a view with another shape of as many elements. One dimension may be
+// -1, and is then worked out.
+//
+// A view shares t's memory and keeps it allocated. It has t's owner: t's scope frees
+// it, or else the caller must.
+func (t *Tensor) Reshape(shape ...int) (*Tensor, error) {
+	if t.gone() {
+		return nil, t.goneError()
 	}
-	return ""
+	full := slices.Clone(shape)
+	if i := slices.Index(full, -1); i >= 0 {
+		full[i] = 1
+		if rest, err := sizeOf(t.dtype, full); err == nil && rest > 0 {
+			full[i] = int(t.nbytes / rest)
+		} else {
+			full[i] = -1
+		}
+	}
+	if n, err := sizeOf(t.dtype, full); err != nil || n != t.nbytes {
+		return nil, errorf(ErrShape, "cannot reshape %s to %s: the new shape must hold exactly %s, in at most %d dimensions with at most one -1",
+			t.describe(), text.Truncate(text.Shape(shape), 80), text.Count(t.NumElements(), "element"), maxRank)
+	}
+	return t.view(t.dtype, full, 0, t.nbytes)
 }
 
-func (r *ref) typeAndShape() string { return r.dtype.String() + text.Shape(r.shape()) }
-
-// describe names the tensor in an error.
-func (r *ref) describe() string {
-	if name := r.label(); name != "" {
-		return "tensor " + strconv.Quote(name) + " (" + r.typeAndShape() + ")"
+// Rows returns a view of t[from:to] along the first dimension. See [Tensor.Reshape] for
+// who frees a view.
+func (t *Tensor) Rows(from, to int) (*Tensor, error) {
+	if t.gone() {
+		return nil, t.goneError()
 	}
-	return "tensor " + r.typeAndShape()
+	shape := t.Shape()
+	if len(shape) == 0 || from < 0 || from > to || to > shape[0] {
+		return nil, errorf(ErrShape, "%s has no rows %d to %d; they must lie within its first dimension", t.describe(), from, to)
+	}
+	row := t.nbytes / int64(max(shape[0], 1))
+	shape[0] = to - from
+	return t.view(t.dtype, shape, int64(from)*row, int64(to-from)*row)
+}
+
+// Bitcast returns a view of the same bytes as another type. If the sizes of the two
+// types differ, the last dimension grows or shrinks to match, as with PyTorch's
+// Tensor.view. See [Tensor.Reshape] for who frees a view.
+func (t *Tensor) Bitcast(dt DType) (*Tensor, error) {
+	if t.gone() {
+		return nil, t.goneError()
+	}
+	if _, err := sizeOf(dt, nil); err != nil {
+		return nil, err
+	}
+	shape, from, to := t.Shape(), int(t.dtype.ItemSize()), int(dt.ItemSize())
+	if last := len(shape) - 1; from != to {
+		if last < 0 || shape[last]*from%to != 0 {
+			return nil, errorf(ErrShape, "cannot view %s as %v: it needs a last dimension of a multiple of %d bytes; reshape it first", t.describe(), dt, to)
+		}
+		shape[last] = shape[last] * from / to
+	}
+	if t.offset%dt.alignment() != 0 {
+		return nil, errorf(ErrShape, "cannot view %s as %v: it starts at byte %d of its storage, which is not aligned; clone it first", t.describe(), dt, t.offset)
+	}
+	return t.view(dt, shape, 0, t.nbytes)
+}
+
+func (t *Tensor) goneError() error {
+	if !t.valid() {
+		return errNilTensor
+	}
+	return t.freedError()
+}
+
+func (t *Tensor) view(dt DType, shape []int, offset, nbytes int64) (*Tensor, error) {
+	r := &ref{st: t.st, dtype: dt, offset: t.offset + offset, nbytes: nbytes}
+	r.setShape(shape)
+	if err := t.lock(); err != nil {
+		return nil, err
+	}
+	t.st.refs++
+	scope := t.scope
+	t.st.mu.Unlock()
+	if scope == nil {
+		return ownedByCaller(r), nil
+	}
+	return scope.own(r)
+}
+
+// changeOwner gives t to a scope, whose held.mu must be held, or with nil to the caller.
+// If only is not nil, a tensor that it does not own stays as it is.
+func (t *Tensor) changeOwner(to, only *Scope) (entry, error) {
+	if err := t.lock(); err != nil {
+		return entry{}, err
+	}
+	defer t.st.mu.Unlock()
+	if t.scope == to || only != nil && t.scope != only {
+		return entry{t.ref, t.epoch.Load()}, nil
+	}
+	e := entry{t.ref, t.epoch.Add(1)}
+	t.scope = to
+	if to == nil {
+		t.guard = tensorWatcher.watch(t.ref)
+	} else {
+		tensorWatcher.stop(&t.guard)
+		to.held.add(e)
+	}
+	return e, nil
+}
+
+// Borrow fixes the tensor's address. It first waits for work queued under earlier
+// borrows, and brings a spilled tensor back, which can fail with [ErrOutOfMemory]. The
+// caller must finish its own work on the memory before [Buffer.Release].
+func (t *Tensor) Borrow() (*Buffer, error) { return t.borrow(&Buffer{}) }
+
+// BorrowOn is [Tensor.Borrow] for work on stream s, which may outlast the borrow:
+// [Buffer.Release] does not wait for it, but later copies, moves, borrows and reuse of
+// the memory do. A copy made before the release waits for the work so far. The stream
+// must exist until the release.
+func (t *Tensor) BorrowOn(s Stream) (*Buffer, error) {
+	return t.borrow(&Buffer{stream: s, onStream: true})
+}
+
+func (t *Tensor) borrow(b *Buffer) (*Buffer, error) {
+	home, span, err := t.lend(b.on())
+	if err != nil {
+		return nil, err
+	}
+	b.ref, b.home, b.span, b.guard = t.ref, home, span, bufferWatcher.watch(t.ref)
+	return b, nil
+}
+
+// lend starts a borrow, for work on a stream if one is given. It ends with takeBack.
+func (t *Tensor) lend(on *Stream) (*Handle, transfer.Span, error) {
+	if err := t.lock(); err != nil {
+		return nil, transfer.Span{}, err
+	}
+	st := t.st
+	defer st.mu.Unlock()
+	err := st.settle(on)
+	if err == nil {
+		err = st.bringBack()
+	}
+	if err != nil {
+		return nil, transfer.Span{}, err
+	}
+	if on != nil {
+		st.extras().streams = append(st.extras().streams, *on)
+	}
+	st.borrows++
+	return st.home.Load(), t.span(), nil
+}
+
+// holds returns nil if t is a tensor of that type.
+func (t *Tensor) holds(dt DType) error {
+	if t.gone() {
+		return t.goneError()
+	}
+	if t.dtype != dt {
+		return errorf(ErrDType, "%s does not hold %v; use Bitcast for its bits, or ToArray and Array.Convert for its values", t.describe(), dt)
+	}
+	return nil
 }

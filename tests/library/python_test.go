@@ -1,4 +1,4 @@
-package berth_test
+package library
 
 import (
 	"os"
@@ -11,7 +11,7 @@ import (
 
 func TestEveryRowForPythonUsersHasItsExample(t *testing.T) {
 	r := &rig{t: t}
-	page, err := os.ReadFile("docs/python.md")
+	page, err := os.ReadFile("../../docs/python.md")
 	r.ok(err)
 	_, rows, found := strings.Cut(string(page), "| --- |\n")
 	if !found {
@@ -25,7 +25,7 @@ func TestEveryRowForPythonUsersHasItsExample(t *testing.T) {
 			t.Errorf("this row names no example: %s", row)
 			continue
 		}
-		files, err := filepath.Glob(filepath.Join(match[1], "example*_test.go"))
+		files, err := filepath.Glob(filepath.Join("../..", match[1], "example*_test.go"))
 		r.ok(err)
 		if !slices.ContainsFunc(files, func(file string) bool {
 			source, err := os.ReadFile(file)

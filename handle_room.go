@@ -2,48 +2,10 @@ package berth
 
 import (
 	"errors"
-	"os"
-	"path/filepath"
 
 	"github.com/berth/berth/internal/memory/alloc"
 	"github.com/berth/berth/internal/queue/ledger"
 )
-
-// This file joins a Manager to the ledger, for the claims that never wait in line:
-// placement and the growth of a pool.
-
-// openAccount returns nil for no ledger. It touches nothing yet.
-func (m *Manager) openAccount(dir string) *ledger.Account {
-	if dir == "" {
-		return nil
-	}
-	warn := func(message string) { m.Logger().Warn("berth: " + message) }
-	return ledger.New(dir, warn).NewAccount(programName(), os.Getenv(ledger.EnvLease))
-}
-
-func programName() string {
-	if len(os.Args) == 0 {
-		return "" // as in a library loaded by another program
-	}
-	return filepath.Base(os.Args[0])
-}
-
-// leasedFirst moves the devices on which the Manager has some of a lease left to the
-// front, and keeps the order otherwise.
-func (m *Manager) leasedFirst(gpus []*Handle) []*Handle {
-	if m.account == nil {
-		return gpus
-	}
-	var leased, rest []*Handle
-	for _, h := range gpus {
-		if m.account.Unused(h.shared) > 0 {
-			leased = append(leased, h)
-		} else {
-			rest = append(rest, h)
-		}
-	}
-	return append(leased, rest...)
-}
 
 // gate returns what has a say in the growth of the device's pool, or nil.
 func (h *Handle) gate() alloc.Gate {

@@ -1,4 +1,4 @@
-package berth_test
+package library
 
 import (
 	"encoding/json"

@@ -1,44 +1,39 @@
-package berth
+package library
 
 import (
 	"errors"
 	"log/slog"
 	"testing"
 
+	"github.com/berth/berth"
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/driver/virtual"
+	"github.com/berth/berth/internal/testenv"
 )
 
 // A fixture is a Manager on two virtual GPUs of 64 MiB, for tests that look at the driver.
 type fixture struct {
-	*Manager
+	*berth.Manager
 	gpu        [2]*virtual.Device
-	cpu        *Handle
-	gpu0, gpu1 *Handle
+	cpu        *berth.Handle
+	gpu0, gpu1 *berth.Handle
 }
 
 func newFixture(tb testing.TB) *fixture {
 	tb.Helper()
 	f := &fixture{gpu: [2]*virtual.Device{virtual.New(0, 64<<20), virtual.New(1, 64<<20)}}
-	f.Manager = must(New(Config{Logger: slog.New(slog.DiscardHandler), Platform: backends.Of([]driver.Device{f.gpu[0], f.gpu[1]}...)}))
-	f.cpu, f.gpu0, f.gpu1 = must(f.Handle(CPU())), must(f.Handle(CUDA(0))), must(f.Handle(CUDA(1)))
+	f.Manager = testenv.Must(berth.New(berth.Config{Logger: slog.New(slog.DiscardHandler), Platform: backends.Of([]driver.Device{f.gpu[0], f.gpu[1]}...)}))
+	f.cpu, f.gpu0, f.gpu1 = testenv.Must(f.Handle(berth.CPU())), testenv.Must(f.Handle(berth.CUDA(0))), testenv.Must(f.Handle(berth.CUDA(1)))
 	tb.Cleanup(func() {
-		if err := f.Close(); err != nil && !errors.Is(err, ErrBorrowed) {
+		if err := f.Close(); err != nil && !errors.Is(err, berth.ErrBorrowed) {
 			tb.Error(err)
 		}
 	})
 	return f
 }
 
-func (f *fixture) handles() []*Handle { return []*Handle{f.cpu, f.gpu0, f.gpu1} }
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
+func (f *fixture) handles() []*berth.Handle { return []*berth.Handle{f.cpu, f.gpu0, f.gpu1} }
 
 func second[T any](_ T, err error) error { return err }
 
@@ -50,10 +45,10 @@ func is(t *testing.T, err, want error) {
 	}
 }
 
-func wantLive(t *testing.T, h *Handle, want Size) {
+func wantLive(t *testing.T, h *berth.Handle, want berth.Size) {
 	t.Helper()
 	if got := h.Stats().Live; got != want {
-		t.Fatalf("%d bytes are live on %s; want %d", got, h.device, want)
+		t.Fatalf("%d bytes are live on %s; want %d", got, h.Device(), want)
 	}
 }
 

@@ -4,11 +4,80 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log"
 
 	"gonum.org/v1/gonum/mat"
 
 	"github.com/berth/berth"
 )
+
+// One scope for each step of a loop keeps memory flat, on whichever device is best.
+func Example() {
+	m := berth.Default()
+	h, err := m.Handle(m.Select())
+	if err != nil {
+		log.Fatal(err)
+	}
+	step := func(batch []float32) ([]float32, error) {
+		s := berth.NewScope(h)
+		defer s.Close()
+		x, err := berth.FromSlice(s, batch, 2, 2)
+		if err != nil {
+			return nil, err
+		}
+		row, err := x.Rows(1, 2)
+		if err != nil {
+			return nil, err
+		}
+		return berth.Values[float32](row)
+	}
+	fmt.Println(step([]float32{1, 2, 3, 4}))
+	fmt.Println(step([]float32{5, 6, 7, 8}))
+	fmt.Println(h.Stats().Live)
+	// Output:
+	// [3 4] <nil>
+	// [7 8] <nil>
+	// 0 B
+}
+
+func ExampleParseDevice() {
+	for _, name := range []string{"cuda:1", " CUDA ", "cuda:256"} {
+		d, err := berth.ParseDevice(name)
+		fmt.Printf("%q %v %v\n", d, d.HasIndex(), err == nil)
+	}
+	// Output:
+	// "cuda:1" true true
+	// "cuda" false true
+	// "" false false
+}
+
+func ExampleFromSlice() {
+	m := machineWith(8 * berth.GiB)
+	defer m.Close()
+	s := berth.NewScope(must(m.Handle(berth.CUDA(0))))
+	defer s.Close() // frees the tensor and its views
+
+	x := must(berth.FromSlice(s, []float32{1, 2, 3, 4, 5, 6}, 2, 3))
+	last := must(must(x.Reshape(3, 2)).Rows(2, 3))
+	fmt.Println(last, must(berth.Values[float32](last)))
+	fmt.Printf("%x\n", must(berth.Values[uint32](must(last.Bitcast(berth.Uint32)))))
+	// Output:
+	// float32[1,2] on cuda:0 [5 6]
+	// [40a00000 40c00000]
+}
+
+func ExampleTensor_BorrowOn() {
+	m := machineWith(8 * berth.GiB)
+	defer m.Close()
+	x := must(berth.Zeros(must(m.Handle(berth.CUDA(0))), berth.Float32, 1024))
+
+	const stream berth.Stream = 0 // the default stream, or a CUstream of your own
+	b := must(x.BorrowOn(stream))
+	fmt.Println("launch a kernel on", b.NBytes(), "of", b.Device(), "at b.Addr()")
+	check(b.Release()) // does not wait for the kernel
+	check(x.Free())    // nor does this, but the memory is not reused until it ends
+	// Output: launch a kernel on 4.0 KiB of cuda:0 at b.Addr()
+}
 
 func ExampleHandle_Stats() {
 	m := machineWith(8 * berth.GiB)
@@ -205,4 +274,96 @@ func ExampleAccess() {
 	}))
 	fmt.Println(berth.Values[float64](product))
 	// Output: [7 10 15 22] <nil>
+}
+
+func ExampleTensors() {
+	m := machineWith()
+	defer m.Close()
+	s := berth.NewScope(must(m.Handle(berth.CPU())))
+	defer s.Close()
+
+	type linear struct {
+		Weight *berth.Tensor `berth:"weight"`
+		Bias   *berth.Tensor `berth:"bias,optional"`
+	}
+	embed := must(s.Empty(berth.Float32, 1024, 256))
+	model := struct {
+		Embed  *berth.Tensor `berth:"embed"`
+		Layers []linear      `berth:"layers"`
+		Head   linear        `berth:"head"`
+	}{embed, []linear{{Weight: must(s.Empty(berth.Float32, 1024, 512))}}, linear{Weight: embed}}
+
+	for path, t := range berth.Tensors(model) {
+		fmt.Println(path, t.Shape())
+	}
+	fmt.Println(berth.SizeOf(model))
+	// Output:
+	// embed [1024 256]
+	// layers.0.weight [1024 512]
+	// 3.0 MiB
+}
+
+func ExampleDeviceOf() {
+	m := machineWith(8 * berth.GiB)
+	defer m.Close()
+	s := berth.NewScope(must(m.Handle(berth.CUDA(0))))
+	defer s.Close()
+
+	model := map[string]any{"name": "tiny", "layers": []*berth.Tensor{must(s.Empty(berth.Float32, 8))}}
+	fmt.Println(berth.DeviceOf(model))
+	// Output: cuda:0 <nil>
+}
+
+func ExampleToArrays() {
+	m := machineWith(8 * berth.GiB)
+	defer m.Close()
+	s := berth.NewScope(must(m.Handle(berth.CUDA(0))))
+	defer s.Close()
+
+	output := map[string]any{
+		"logits":    must(berth.FromSlice(s, []float32{1, 2, 3, 4}, 2, 2)),
+		"token_ids": must(berth.FromSlice(s, []int64{7, 9}, 2)),
+		"loss":      must(berth.FromSlice(s, []float32{0.25}, 1)),
+		"step":      100,
+	}
+	type result struct {
+		Logits   berth.Array
+		TokenIDs []int64
+		Loss     float32
+		Step     int
+	}
+	r := must(berth.ToArrays[result](output))
+	fmt.Println(r.Logits.DType, r.Logits.Shape, r.TokenIDs, r.Loss, r.Step)
+	// Output: float32 [2 2] [7 9] 0.25 100
+}
+
+func ExampleFromArrays() {
+	m := machineWith(8 * berth.GiB)
+	defer m.Close()
+	s := berth.NewScope(must(m.Handle(berth.CUDA(0))))
+	defer s.Close()
+
+	type batch struct {
+		Pixels, Labels *berth.Tensor
+		Files          []string
+	}
+	b := must(berth.FromArrays[batch](s, map[string]any{
+		"pixels": must(berth.ArrayOf(make([]uint8, 2*28*28), 2, 28, 28)),
+		"labels": []int64{3, 5},
+		"files":  []string{"3.png", "5.png"},
+	}))
+	fmt.Println(b.Pixels.Device(), b.Pixels.Shape(), b.Labels.DType(), b.Files)
+	// Output: cuda:0 [2 28 28] int64 [3.png 5.png]
+}
+
+func ExampleArray_Convert() {
+	exact := must(berth.ArrayOf([]float32{1, 3.14159, 1e5}))
+	for _, narrow := range []berth.DType{berth.BFloat16, berth.Float16, berth.Float8E4M3FN} {
+		wide := must(must(exact.Convert(narrow)).Convert(berth.Float32))
+		fmt.Println(narrow, must(berth.Elements[float32](wide)))
+	}
+	// Output:
+	// bfloat16 [1 3.140625 99840]
+	// float16 [1 3.140625 +Inf]
+	// float8_e4m3fn [1 3.25 NaN]
 }

@@ -6,18 +6,9 @@ import (
 	"runtime/debug"
 	"slices"
 
-	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/memory/transfer"
 	"github.com/berth/berth/internal/text"
 )
-
-// span returns the reference's part of the block. st.mu must be held.
-func (r *ref) span() transfer.Span {
-	s := r.st.span()
-	s.Addr += driver.Addr(r.offset)
-	s.Len = r.nbytes
-	return s
-}
 
 // use calls fn with t's memory, which stays where it is meanwhile. It first waits for
 // all work that streams have been given on it.

@@ -1,0 +1,2 @@
+// Package library tests the root package through its public API.
+package library
