@@ -3,7 +3,6 @@ package cli
 import (
 	"errors"
 	"strconv"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -37,21 +36,9 @@ berth's own errors, 126 if the command cannot be run and 127 if it is not found.
 	}
 	var o run.Options
 	out := run.Output{Stderr: a.err}
-	var mem sizeValue
-	var timeout durationValue
-	gpus := gpuCount(1)
+	readAsk := askFlags(cmd, &o)
 	f := cmd.Flags()
 	f.SetInterspersed(false)
-	f.SortFlags = false
-	f.Var(&mem, "mem", "memory to claim on each GPU, such as 20GiB (default: whole idle GPUs)")
-	f.Var(&mem, "gpu-mem", "the same as --mem")
-	f.Var(&gpus, "gpus", "take `N` GPUs, all at once or none")
-	devices := f.String("devices", "", "choose only from this `LIST`, in order of preference: 0,1,3 or UUIDs, or cpu")
-	f.BoolVar(&o.Disperse, "disperse", false, "take the emptiest GPU instead of the fullest with room")
-	f.Var((*fractionValue)(&o.Headroom), "headroom", "leave this `FRACTION` of each device free, such as 0.1 or 10%")
-	f.StringVar(&o.Name, "name", "", "the `NAME` that berth top shows to all users (default: the program's)")
-	f.Var(&timeout, "timeout", "give up after waiting this long, such as 90s, 2h or 1d")
-	noWait := f.Bool("no-wait", false, "give up unless there is room now")
 	f.BoolVar(&o.Indices, "indices", false, "name the GPUs by number, for programs that cannot read UUIDs")
 	expandable := f.Bool("expandable-segments", false, "turn PyTorch's expandable segments on, or off with =false (PyTorch 2.1 or later)")
 	f.BoolVar(&o.Cap, "cap", false, "hold PyTorch's allocator to the claim less 1 GiB (PyTorch 2.10 or later)")
@@ -70,12 +57,9 @@ berth's own errors, 126 if the command cannot be run and 127 if it is not found.
 			return usageError(cmd, errors.New("--json needs --detach, since standard output is otherwise the job's; berth top --json shows a running job"))
 		}
 		o.Args, o.Dashed = args, cmd.ArgsLenAtDash() == 0
-		o.Mem = given(int64(mem), f.Changed("mem") || f.Changed("gpu-mem"))
-		o.GPUs = given(int(gpus), f.Changed("gpus"))
-		o.Devices = given(*devices, f.Changed("devices"))
 		o.Expandable = given(*expandable, f.Changed("expandable-segments"))
-		if o.Timeout = given(time.Duration(timeout), f.Changed("timeout")); *noWait {
-			o.Timeout = new(time.Duration)
+		if err := readAsk(); err != nil {
+			return usageError(cmd, err)
 		}
 		if status := run.Main(&o, out); status != 0 {
 			return exitError{code: status}

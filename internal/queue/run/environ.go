@@ -8,7 +8,6 @@ import (
 
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/queue/torchenv"
-	"github.com/berth/berth/internal/system/allotment"
 )
 
 // with returns env with each NAME=value in place of any earlier value.
@@ -51,12 +50,12 @@ func visibility(devices []driver.Device, indices bool) ([]string, error) {
 // allocator returns the assignment that carries the options for PyTorch, if any.
 // One fraction serves all of a job's GPUs, so it is taken of the largest, whose
 // size is total.
-func allocator(o *Options, env allotment.Env, total int64) []string {
-	s := torchenv.Settings{Expandable: o.Expandable}
-	if o.Cap && total > 0 {
-		s.Claim, s.Total = o.bytes(), total
+func (r *runner) allocator(total int64) []string {
+	s := torchenv.Settings{Expandable: r.Expandable}
+	if r.Cap && total > 0 {
+		s.Claim, s.Total = r.claim.bytes, total
 	}
-	name, value := s.Assignment(env.Lookup)
+	name, value := s.Assignment(r.allotted.Env.Lookup)
 	if name == "" {
 		return nil
 	}

@@ -17,11 +17,14 @@ import (
 const maxName = 200
 
 // Options are the flags of berth run. A nil pointer is a flag that was not given.
+// A detached job stores them as JSON, so a field keeps its name for good.
 type Options struct {
 	Args   []string // the command
 	Dashed bool     // it came after --
 
 	Mem      *int64
+	MemAuto  bool   // --mem auto; Mem is then nil
+	Enforce  string // empty for the administrator's default
 	GPUs     *int
 	Devices  *string
 	Disperse bool
@@ -37,7 +40,7 @@ type Options struct {
 
 // check finds the mistakes that need no look at the machine.
 func (o *Options) check() error {
-	mem := o.bytes()
+	mem := o.mem()
 	switch {
 	case len(o.Args) == 0:
 		return errors.New("no command to run; write it after --, as in: berth run --mem 8GiB -- python train.py")
@@ -83,7 +86,8 @@ func (o *Options) find() (child.Command, error) {
 	return c, err
 }
 
-func (o *Options) bytes() int64 {
+// mem returns the size after --mem, or 0.
+func (o *Options) mem() int64 {
 	if o.Mem == nil {
 		return 0
 	}

@@ -33,9 +33,9 @@ func (r *runner) vet(c choice) error {
 	if r.Cap && c.kind() != driver.CUDA {
 		r.warn("--cap has no effect here: it limits only PyTorch's CUDA allocator")
 	}
-	if limit := r.allotted.Memory.Least(); c.kind() == driver.CPU && limit.Amount > 0 && r.bytes() > limit.Amount {
+	if limit := r.allotted.Memory.Least(); c.kind() == driver.CPU && limit.Amount > 0 && r.claim.bytes > limit.Amount {
 		return fmt.Errorf("need %s, which can never fit: the limit on host memory is %s (%s); ask for less",
-			size.Format(r.bytes()), size.FormatBelow(limit.Amount, r.bytes()), limit.From)
+			size.Format(r.claim.bytes), size.FormatBelow(limit.Amount, r.claim.bytes), limit.From)
 	}
 	_, err := visibility(c.devices, r.Indices)
 	return err
@@ -45,8 +45,8 @@ func (r *runner) request(c choice) ledger.Request {
 	req := ledger.Request{
 		Devices:  ledger.Devices(c.devices...),
 		Count:    r.count(),
-		Bytes:    r.bytes(),
-		Whole:    r.Mem == nil && c.kind() != driver.CPU,
+		Bytes:    r.claim.bytes,
+		Whole:    r.claim.bytes == 0 && c.kind() != driver.CPU,
 		Headroom: r.Headroom,
 		ID:       ledger.NewID(),
 		Name:     r.name(),

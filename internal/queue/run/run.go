@@ -10,20 +10,14 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"slices"
 	"strings"
 	"syscall"
-	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/queue/child"
 	"github.com/berth/berth/internal/queue/childenv"
 	"github.com/berth/berth/internal/queue/jobs"
 	"github.com/berth/berth/internal/queue/ledger"
-	"github.com/berth/berth/internal/queue/torchenv"
 	"github.com/berth/berth/internal/system/allotment"
 	"github.com/berth/berth/internal/text"
 )
@@ -46,6 +40,7 @@ type runner struct {
 	*Options
 	Output
 	command    child.Command
+	claim      claim // what the present attempt asks for
 	allotted   *allotment.Job
 	machine    *backends.Set
 	relay      *child.Relay
@@ -130,6 +125,7 @@ func (r *runner) run() (status int, by syscall.Signal, err error) {
 	}
 
 	r.relay = child.NewRelay()
+	r.claim = r.firstClaim(r.Args, "", func() []jobs.Run { return nil })
 	g, err := child.Await(r.relay, r.apply)
 	if g.lease != nil {
 		defer g.lease.Release()
@@ -140,7 +136,22 @@ func (r *runner) run() (status int, by syscall.Signal, err error) {
 	case g.lease == nil:
 		return 0, 0, r.command.Exec(r.environ(g.devices, 0))
 	}
-	return r.hold(g)
+	if err := r.accept(); err != nil {
+		return 0, 0, err
+	}
+	a := &attempt{runner: r, grant: g, onStart: r.noteStart, onSettled: func(int64) {}}
+	result, err := a.run()
+	return result.Status, result.signal, err
+}
+
+func (r *runner) noteStart(pid int, devices []string) {
+	if r.supervisor == nil {
+		return
+	}
+	if err := r.supervisor.Started(pid, devices); err != nil {
+		r.warn(err.Error())
+	}
+	r.supervisor.Dismiss()
 }
 
 func (r *runner) submit() error {
@@ -156,121 +167,4 @@ func (r *runner) submit() error {
 		return fmt.Errorf("job %s was submitted, but its id could not be printed: %w", id, err)
 	}
 	return nil
-}
-
-// execAsTask replaces this process with a command that SLURM has already placed.
-func (r *runner) execAsTask() error {
-	if r.Devices != nil {
-		r.warn("--devices is ignored: without --mem, a task of srun keeps the GPUs that SLURM gave it")
-	}
-	if r.GPUs != nil {
-		if _, err := choose(r.machine, r.allotted, &Options{GPUs: r.GPUs}); err != nil {
-			return err
-		}
-	}
-	gpus := childenv.VisibleGPUs(r.allotted, r.machine)
-	return r.command.Exec(with(childenv.Environ(r.allotted, r.Args, gpus), allocator(r.Options, r.allotted.Env, 0)...))
-}
-
-// environ returns the environment of a command on devices, of which the largest
-// has total bytes.
-func (r *runner) environ(devices []driver.Device, total int64) []string {
-	gpus := len(devices)
-	if devices[0].Info().Kind != driver.CUDA {
-		gpus, total = 0, 0
-	}
-	visible, _ := visibility(devices, r.Indices) // vet has tried every candidate
-	return with(childenv.Environ(r.allotted, r.Args, gpus), append(visible, allocator(r.Options, r.allotted.Env, total)...)...)
-}
-
-// hold runs the command under a lease.
-func (r *runner) hold(g grant) (status int, by syscall.Signal, err error) {
-	lease := g.lease
-	var devices []driver.Device
-	var largest int64
-	for _, granted := range lease.Devices() {
-		d := g.devices[slices.IndexFunc(g.devices, func(d driver.Device) bool { return d.Info().UUID == granted.UUID })]
-		total, _, err := d.Memory()
-		if err != nil {
-			return 0, 0, err
-		}
-		devices, largest = append(devices, d), max(largest, total)
-	}
-	if err := r.accept(); err != nil {
-		return 0, 0, err
-	}
-	// Said first, so that it comes before the command's own output.
-	r.say(started(devices, g.waited))
-	began := time.Now()
-	p, err := r.start(lease, with(r.environ(devices, largest), ledger.EnvLease+"="+lease.ID()))
-	if err != nil {
-		return 0, 0, err
-	}
-	if r.supervisor != nil {
-		if err := r.supervisor.Started(p.PID, deviceNames(devices)); err != nil {
-			r.warn(err.Error())
-		}
-		r.supervisor.Dismiss()
-	}
-
-	w := &watch{names: deviceNames(devices), claim: r.bytes(), warn: r.warn}
-	stop, stopped := make(chan struct{}), make(chan struct{})
-	go func() {
-		defer close(stopped)
-		w.run(lease.Used, stop)
-	}()
-	status, by = p.Wait()
-	close(stop)
-	lease.Release()
-	took := time.Since(began)
-	<-stopped
-
-	end := fmt.Sprintf("exit %d", status)
-	if by != 0 {
-		end += " (" + child.SignalName(by) + ")"
-	}
-	var extra int64
-	if r.Cap && g.kind() == driver.CUDA {
-		extra = torchenv.ContextBytes // the cap sets that much aside, whatever the context took
-	}
-	r.say(fmt.Sprintf("%s after %s; %s", end, text.Duration(took), w.summary(largest-devices[0].Info().Reserved, extra)))
-	return status, by, nil
-}
-
-func started(devices []driver.Device, waited time.Duration) string {
-	s := "started on " + nameList(devices)
-	if waited > 0 {
-		s += " after " + text.Duration(waited)
-	}
-	if devices[0].Info().Simulated {
-		s += " (simulated)"
-	}
-	return s
-}
-
-// start starts the command with a descriptor that keeps the lease alive should
-// this process be killed.
-func (r *runner) start(lease *ledger.Lease, env []string) (*child.Process, error) {
-	f, err := lease.File()
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	// The first free number from ChildFD on, since the caller may use that one.
-	fd, err := unix.FcntlInt(f.Fd(), unix.F_DUPFD, ledger.ChildFD)
-	if err != nil { // under a low ulimit -n
-		fd, err = unix.FcntlInt(f.Fd(), unix.F_DUPFD, 10)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("cannot pass the lease to the command: %w; raise ulimit -n", err)
-	}
-	defer unix.Close(fd)
-	p, err := r.relay.Start(r.command, env)
-	if err != nil {
-		return nil, err
-	}
-	if err := lease.SetChild(p.PID); err != nil {
-		r.warn(err.Error())
-	}
-	return p, nil
 }

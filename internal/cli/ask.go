@@ -1,0 +1,40 @@
+package cli
+
+import (
+	"errors"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/internal/queue/run"
+)
+
+// askFlags adds to cmd the flags that ask for room. Once they have been parsed, the
+// function that it returns completes o.
+func askFlags(cmd *cobra.Command, o *run.Options) (read func() error) {
+	var mem sizeValue
+	var timeout durationValue
+	gpus := gpuCount(1)
+	f := cmd.Flags()
+	f.SortFlags = false
+	f.Var(&mem, "mem", "memory to claim on each GPU, such as 20GiB (default: whole idle GPUs)")
+	f.Var(&mem, "gpu-mem", "the same as --mem")
+	f.Var(&gpus, "gpus", "take `N` GPUs, all at once or none")
+	devices := f.String("devices", "", "choose only from this `LIST`, in order of preference: 0,1,3 or UUIDs, or cpu")
+	f.BoolVar(&o.Disperse, "disperse", false, "take the emptiest GPU")
+	f.Var((*fractionValue)(&o.Headroom), "headroom", "leave this `FRACTION` of each device free, such as 0.1 or 10%")
+	f.StringVar(&o.Name, "name", "", "the `NAME` that berth top shows to all users (default: the script's)")
+	f.Var(&timeout, "timeout", "give up after waiting this long, such as 90s, 2h or 1d")
+	noWait := f.Bool("no-wait", false, "give up unless there is room now")
+
+	return func() error {
+		if *noWait && f.Changed("timeout") {
+			return errors.New("--no-wait gives up at once and --timeout after a while; drop one of them")
+		}
+		o.Mem = given(int64(mem), f.Changed("mem") || f.Changed("gpu-mem"))
+		o.GPUs = given(int(gpus), f.Changed("gpus"))
+		o.Devices = given(*devices, f.Changed("devices"))
+		o.Timeout = given(time.Duration(timeout), f.Changed("timeout") || *noWait)
+		return nil
+	}
+}
