@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math"
+	"slices"
 )
 
 var le = binary.LittleEndian
@@ -14,19 +15,50 @@ const chunk = 2048
 
 // CanConvert returns nil if [Convert] turns from into to, and else the reason.
 func CanConvert(to, from DType) error {
-	a, b := from.class(), to.class()
-	integer := a == signed || a == unsigned
 	switch {
-	case a == 0 || b == 0:
+	case !from.Valid() || !to.Valid():
 		return fmt.Errorf("cannot convert %v to %v: not an element type", from, to)
-	case from == to, a == b, integer && (b == signed || b == unsigned || b == float):
+	case from.class() == to.class():
+		return nil
+	case from.isInteger() && (to.isInteger() || to.IsFloat()):
+		return nil
+	case unpacks(to, from):
 		return nil
 	}
-	return fmt.Errorf("cannot convert %v to %v: floats convert to floats, complex numbers to complex numbers, and integers to integers or floats", from, to)
+	const rule = "floats convert to floats, complex numbers to complex numbers, and integers to integers or floats"
+	return fmt.Errorf("cannot convert %v to %v: %s", from, to, rule)
 }
 
-// Convert writes the elements of src to dst as another type. The slices must hold
-// the same number of elements and not overlap; they need no alignment.
+// unpacks reports whether each element of from gives two of to. The type that is a
+// bare exponent has no sign and no zero, so it is no wider than float4.
+func unpacks(to, from DType) bool {
+	return from.class() == packed && to.IsFloat() && to != Float8E8M0FNU
+}
+
+// ConvertedSize returns the size of n bytes of from once they are converted.
+func ConvertedSize(to, from DType, n int64) int64 {
+	if unpacks(to, from) {
+		return 2 * n * to.Size()
+	}
+	return n / from.Size() * to.Size()
+}
+
+// ConvertedShape returns the shape of a tensor once it is converted. That is shape
+// itself, except that unpacking float4 doubles the last dimension.
+func ConvertedShape(to, from DType, shape []int) []int {
+	if !unpacks(to, from) {
+		return shape
+	}
+	if len(shape) == 0 {
+		return []int{2}
+	}
+	doubled := slices.Clone(shape)
+	doubled[len(shape)-1] *= 2
+	return doubled
+}
+
+// Convert writes the elements of src to dst as another type. dst must have the
+// [ConvertedSize] of src. The slices must not overlap, and need no alignment.
 //
 // Floats convert as in PyTorch. Widening is exact. Narrowing rounds to nearest, ties
 // to even, and from float64 or an integer by way of float32; a value too large
@@ -38,12 +70,14 @@ func Convert(dst []byte, to DType, src []byte, from DType) error {
 		return err
 	}
 	n := int64(len(src)) / from.Size()
-	if int64(len(src)) != n*from.Size() || int64(len(dst)) != n*to.Size() {
+	if int64(len(src)) != n*from.Size() || int64(len(dst)) != ConvertedSize(to, from, int64(len(src))) {
 		return fmt.Errorf("%d bytes of %v do not convert to %d bytes of %v", len(src), from, len(dst), to)
 	}
 	switch {
 	case from == to:
 		copy(dst, src)
+	case from.class() == packed:
+		unpackFloat4(dst, to, src)
 	case from.class() == complexPair:
 		convertFloats(dst, to.part(), src, from.part())
 	case from.IsFloat():
@@ -79,13 +113,34 @@ func convertFloats(dst []byte, to DType, src []byte, from DType) {
 		fromFloat32(dst, to, src)
 	default:
 		var buf [4 * chunk]byte
-		in, out := int(from.Size()), int(to.Size())
+		in := int(from.Size())
+		out := int(to.Size())
 		for len(src) > 0 {
 			n := min(len(src)/in, chunk)
 			toFloat32(buf[:4*n], src[:in*n], from)
 			fromFloat32(dst[:out*n], to, buf[:4*n])
 			src, dst = src[in*n:], dst[out*n:]
 		}
+	}
+}
+
+// unpackFloat4 writes two values for each byte, the low half first as in PyTorch.
+func unpackFloat4(dst []byte, to DType, src []byte) {
+	var wide [16 * 4]byte
+	for code, magnitude := range [8]float32{0, 0.5, 1, 1.5, 2, 3, 4, 6} {
+		le.PutUint32(wide[4*code:], math.Float32bits(magnitude))
+		le.PutUint32(wide[4*(code+8):], math.Float32bits(magnitude)|signBit)
+	}
+	size := int(to.Size())
+	values := wide[:]
+	if to != Float32 {
+		values = make([]byte, 16*size)
+		fromFloat32(values, to, wide[:])
+	}
+	for i, pair := range src {
+		low, high := int(pair&15)*size, int(pair>>4)*size
+		copy(dst[2*i*size:], values[low:low+size])
+		copy(dst[(2*i+1)*size:], values[high:high+size])
 	}
 }
 

@@ -149,7 +149,7 @@ func TestIntegersAndComplexNumbers(t *testing.T) {
 		{Int32, Bool, []int32{2}, "which bool cannot hold"},
 		{Float32, Int32, []float32{1}, "cannot convert float32 to int32"},
 		{Complex64, Float32, []complex64{1}, "cannot convert complex64 to float32"},
-		{Float4E2M1FNX2, Float32, []uint8{1}, "cannot convert float4_e2m1fn_x2"},
+		{Float4E2M1FNX2, Int32, []uint8{1}, "cannot convert float4_e2m1fn_x2"},
 		{Uint8, 0, []uint8{1}, "not an element type"},
 	} {
 		src := encode(t, c.in)

@@ -104,6 +104,8 @@ func (d DType) Size() int64 {
 // converts between any two such types. Complex and packed types are not among them.
 func (d DType) IsFloat() bool { return d.class() == float }
 
+func (d DType) isInteger() bool { return d.class() == signed || d.class() == unsigned }
+
 func (d DType) class() class {
 	if d >= end {
 		return 0
@@ -162,7 +164,8 @@ func Bytes(d DType, shape []int) (int64, error) {
 	if !d.Valid() {
 		return 0, fmt.Errorf("%v is not an element type", d)
 	}
-	n, empty := uint64(types[d].size), false
+	n := uint64(types[d].size)
+	empty := false
 	for _, dim := range shape {
 		switch {
 		case dim < 0:

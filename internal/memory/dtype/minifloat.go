@@ -33,6 +33,23 @@ var (
 	e4m3fnuz = minifloat{width: 8, fraction: 3, bias: 8, largest: 0x7f, nan: 0x80}
 )
 
+// minifloatOf returns the definition of d, or nil if it is no minifloat.
+func minifloatOf(d DType) *minifloat {
+	switch d {
+	case Float16:
+		return &half
+	case Float8E5M2:
+		return &e5m2
+	case Float8E4M3FN:
+		return &e4m3fn
+	case Float8E5M2FNUZ:
+		return &e5m2fnuz
+	case Float8E4M3FNUZ:
+		return &e4m3fnuz
+	}
+	return nil
+}
+
 // widen returns the float32 bits of a code.
 func (m *minifloat) widen(code uint32) uint32 {
 	signMask := uint32(1) << (m.width - 1)
@@ -133,9 +150,7 @@ func float8Of(d DType) *float8 {
 	t := &float8Tables[d]
 	t.once.Do(func() {
 		widen, narrow := widenE8M0, narrowE8M0
-		if m := map[DType]*minifloat{
-			Float8E4M3FN: &e4m3fn, Float8E4M3FNUZ: &e4m3fnuz, Float8E5M2: &e5m2, Float8E5M2FNUZ: &e5m2fnuz,
-		}[d]; m != nil {
+		if m := minifloatOf(d); m != nil {
 			widen, narrow = m.widen, m.narrow
 		}
 		t.float8 = new(float8)
