@@ -6,9 +6,6 @@ import (
 	"github.com/berth/berth/internal/driver"
 )
 
-// maxLanes bounds a device's page-locked memory, which the whole machine pays for.
-const maxLanes = 4
-
 // A lane is two buffers that take turns: the device copies one while the host fills
 // or drains the other. Without page-locked memory it has one ordinary buffer, and its
 // copies are done when they start.
@@ -20,35 +17,16 @@ type lane struct {
 	pending [2]bool
 }
 
-// lane returns a lane for a stream of n bytes. It never waits for one, since the
-// holder of another may be waiting for this stream, through a pipe.
+// lane returns a lane for a stream of n bytes.
 func (p *Port) lane(n int64) *lane {
-	if p.stager != nil {
-		if l := p.stagedLane(); l != nil {
-			return l
+	if first := p.TakeBuffer(); first != nil {
+		if second := p.TakeBuffer(); second != nil {
+			return &lane{port: p, staged: true, buffers: [2][]byte{first, second}}
 		}
+		p.ReturnBuffer(first)
 	}
 	buf := make([]byte, min(n, chunk))
 	return &lane{port: p, buffers: [2][]byte{buf, buf}}
-}
-
-func (p *Port) stagedLane() *lane {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if last := len(p.idle) - 1; last >= 0 {
-		l := p.idle[last]
-		p.idle = p.idle[:last]
-		return l
-	}
-	if p.lanes == maxLanes {
-		return nil
-	}
-	both, err := p.stager.Staging(2 * chunk)
-	if err != nil {
-		return nil // page-locked memory only makes the copy faster
-	}
-	p.lanes++
-	return &lane{port: p, staged: true, buffers: [2][]byte{both[:chunk:chunk], both[chunk:]}}
 }
 
 // startWrite begins to copy n bytes of buffer i to the device.
@@ -80,13 +58,12 @@ func (l *lane) wait(i int) error {
 	return Finish(l.port.ctx, l.events[i])
 }
 
-// close waits for both buffers and hands the lane on.
+// close waits for both buffers and returns them to the port.
 func (l *lane) close() error {
 	err := errors.Join(l.wait(0), l.wait(1))
 	if l.staged {
-		l.port.mu.Lock()
-		l.port.idle = append(l.port.idle, l)
-		l.port.mu.Unlock()
+		l.port.ReturnBuffer(l.buffers[1])
+		l.port.ReturnBuffer(l.buffers[0])
 	}
 	return err
 }

@@ -5,9 +5,19 @@ import (
 	"io"
 )
 
+// A Filler is a source that writes to a span in its own way. It is an [io.Reader] only
+// so that it can be given to a tensor's ReadFrom, which holds the tensor in place
+// meanwhile; [Span.ReadFrom] calls it instead of reading from it.
+type Filler func(Span) error
+
+func (Filler) Read([]byte) (int, error) { return 0, errors.ErrUnsupported }
+
 // ReadFrom fills the span from r, reading each piece while the last is copied to the
 // device. It reads no more than the span holds; less is [io.ErrUnexpectedEOF].
 func (s Span) ReadFrom(r io.Reader) (done int64, err error) {
+	if fill, ok := r.(Filler); ok {
+		return s.Len, fill(s)
+	}
 	if b, ok := s.Bytes(); ok || s.Len == 0 {
 		return readFull(r, b)
 	}
@@ -21,7 +31,8 @@ func (s Span) ReadFrom(r io.Reader) (done int64, err error) {
 		if err == nil {
 			err = l.startWrite(i, s.at(done), n)
 		}
-		if done += n; err != nil {
+		done += n
+		if err != nil {
 			return done, err
 		}
 	}
@@ -53,7 +64,8 @@ func (s Span) WriteTo(w io.Writer) (done int64, err error) {
 			return done, err
 		}
 		n, err := writeFull(w, l.buffers[i][:min(chunk, s.Len-done)])
-		if done += n; err != nil {
+		done += n
+		if err != nil {
 			return done, err
 		}
 	}

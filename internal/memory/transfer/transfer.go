@@ -4,14 +4,16 @@
 package transfer
 
 import (
+	"bytes"
 	"errors"
 	"sync"
 
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/memory/mapped"
 )
 
 // chunk is the size of a staging buffer, and of any other piece held on the way.
-const chunk = 4 << 20
+const chunk = BufferSize
 
 // A Port copies for one context. It is safe for concurrent use.
 type Port struct {
@@ -21,9 +23,9 @@ type Port struct {
 	copier driver.Copier
 	zeroer driver.Zeroer
 
-	mu    sync.Mutex
-	idle  []*lane
-	lanes int // made or being made
+	mu      sync.Mutex
+	idle    [][]byte // page-locked buffers
+	buffers int      // how many there are, idle or not
 }
 
 // New returns the Port of ctx.
@@ -56,6 +58,9 @@ func (s Span) Bytes() (b []byte, ok bool) {
 }
 
 func (s Span) at(offset int64) driver.Addr { return s.Addr + driver.Addr(offset) }
+
+// Slice returns n bytes of the span, from an offset on.
+func (s Span) Slice(offset, n int64) Span { return Span{s.Port, s.at(offset), n} }
 
 // Write fills the span from src, which has its length.
 func (s Span) Write(src []byte) error {
@@ -97,9 +102,18 @@ func Copy(dst, src Span) error {
 		return nil
 	}
 	if b, ok := src.Bytes(); ok {
+		if dst.Port.host == nil && mapped.Contains(uintptr(src.Addr)) {
+			// A fault in a mapped file can be survived in Go, but not inside a driver.
+			_, err := dst.ReadFrom(bytes.NewReader(b))
+			return err
+		}
 		return dst.Write(b)
 	}
 	if b, ok := dst.Bytes(); ok {
+		if mapped.Contains(uintptr(dst.Addr)) {
+			_, err := src.WriteTo(bytes.NewBuffer(b[:0:len(b)]))
+			return err
+		}
 		return src.Read(b)
 	}
 	overlap := dst.Port == src.Port && dst.Addr < src.at(src.Len) && src.Addr < dst.at(dst.Len)
@@ -114,7 +128,8 @@ func Copy(dst, src Span) error {
 func copyThroughHost(dst, src Span, backwards bool) error {
 	buf := make([]byte, min(src.Len, chunk))
 	for done := int64(0); done < src.Len; done += chunk {
-		n, offset := min(chunk, src.Len-done), done
+		n := min(chunk, src.Len-done)
+		offset := done
 		if backwards {
 			offset = src.Len - done - n
 		}

@@ -45,7 +45,7 @@ func save(path string, write func(*os.File) error, replace bool, create func(dir
 	switch {
 	case path == "":
 		return errors.New("cannot write a file with an empty name")
-	case base == "" || err == nil && old.IsDir():
+	case base == "", err == nil && old.IsDir():
 		return failure(path, syscall.EISDIR)
 	case err != nil && !errors.Is(err, fs.ErrNotExist):
 		return failure(path, err)
