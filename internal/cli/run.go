@@ -39,7 +39,7 @@ berth's own errors, 126 if the command cannot be run and 127 if it is not found.
 	readAsk := askFlags(cmd, &o)
 	f := cmd.Flags()
 	f.SetInterspersed(false)
-	f.BoolVar(&o.Indices, "indices", false, "name the GPUs by number, for programs that cannot read UUIDs")
+	f.BoolVar(&o.Indices, "indices", true, "name the GPUs to the command by number; =false names them by UUID")
 	expandable := f.Bool("expandable-segments", false, "turn PyTorch's expandable segments on, or off with =false (PyTorch 2.1 or later)")
 	f.BoolVar(&o.Cap, "cap", false, "hold PyTorch's allocator to the claim less 1 GiB (PyTorch 2.10 or later)")
 	f.BoolVar(&o.Detach, "detach", false, "print the job's id and return; see berth logs, wait and cancel")

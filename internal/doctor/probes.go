@@ -127,7 +127,7 @@ func probeMetal(r reporter) {
 
 func probeNCCL(r reporter) {
 	r.step("loading NCCL")
-	version, err := backends.NCCL(backends.Real())
+	version, err := backends.NCCL()
 	if err != nil {
 		r.absent("nccl", err, Warn)
 		return

@@ -6,7 +6,11 @@
 // safe for concurrent use from any goroutine.
 package driver
 
-import "errors"
+import (
+	"errors"
+
+	"github.com/berth/berth/internal/text/errtext"
+)
 
 // Kind names a family of devices, in PyTorch's spelling.
 type Kind string
@@ -17,6 +21,10 @@ const (
 	CUDA Kind = "cuda"
 	MPS  Kind = "mps"
 )
+
+// Numbered reports whether the name of a device of this kind carries its index. A
+// machine has one host and one Metal device, and they go without.
+func (k Kind) Numbered() bool { return k != CPU && k != MPS }
 
 var (
 	// ErrOutOfMemory matches an error that only means "no room now".
@@ -52,6 +60,27 @@ type Info struct {
 	Simulated bool
 	Unified   bool  // its memory is the host's, so the two are one budget
 	Reserved  int64 // the part of its total that the driver keeps, and that is never free
+
+	// Physical is the size of the device as its compute library gives it, or 0 if that is not
+	// known. It can exceed the total of Memory, which for unified memory heeds cgroups.
+	Physical int64
+
+	Exclusive  bool // its compute mode admits one process at a time
+	Prohibited bool // its compute mode admits none
+
+	// Overcommits is set where the driver grants more than is free, so that its refusal
+	// cannot be waited for: with unified memory, and under WSL.
+	Overcommits bool
+	// HidesProcesses is set where a [Watcher] may leave out processes that use the device:
+	// in a container, and under WSL. Their memory and load still show.
+	HidesProcesses bool
+
+	// Alone is set if a process that is given this device sees no other, as with MIG
+	// slices under older drivers.
+	Alone bool
+	// ChildOnly is set if this process cannot open the device, only because the driver
+	// shows it another instead. A child can be given it. Its Index follows those shown.
+	ChildOnly bool
 }
 
 // A Device can be looked at without being opened. Only Open creates a context.
@@ -115,6 +144,19 @@ type Copier interface {
 	Copy(dst Addr, from Context, src Addr, n int64) error
 }
 
+// Strides describe Count runs of Width bytes. Run i starts at i*Src in the source and at
+// i*Dst in the destination, and both are at least Width.
+type Strides struct{ Width, Count, Dst, Src int64 }
+
+// A StridedCopier is a Context that copies many runs in one call. The copy is complete on
+// return, and no two runs overlap. Without it, or when it returns [errors.ErrUnsupported],
+// callers copy run by run.
+type StridedCopier interface {
+	CopyStrided(dst, src Addr, s Strides) error
+	WriteStrided(dst Addr, src []byte, s Strides) error
+	ReadStrided(dst []byte, src Addr, s Strides) error
+}
+
 // A Zeroer is a Context that clears memory in place, completely on return.
 // Without it, callers write zeros.
 type Zeroer interface {
@@ -130,10 +172,18 @@ type HostVisible interface {
 // A Process is a user of a device, as the driver sees it. The PID may belong to
 // another namespace.
 type Process struct {
-	PID      int
-	Bytes    int64 // negative where unknown
-	Graphics bool  // it draws and does not compute
+	PID   int
+	Bytes int64 // negative where unknown
+	// Graphics is set if it only draws, or is a part of the desktop that also computes a
+	// little, as remote desktops and browsers do. It is no job.
+	Graphics bool
+	// Server is set for an MPS server that holds no work of its own. It is no job either:
+	// its clients are listed beside it.
+	Server bool
 }
+
+// IsJob reports whether the process is there to compute.
+func (p Process) IsJob() bool { return !p.Graphics && !p.Server }
 
 // A Watcher is a Device that lists its processes. Without it, leases count in full.
 type Watcher interface {
@@ -174,10 +224,12 @@ type Locator interface {
 	Locate() Location
 }
 
+// A Disconnecter is a Device whose readings keep the driver open, which stops an
+// administrator from changing its mode or unloading it. Call Disconnect before sleeping:
+// the next reading connects again. Contexts are not affected.
+type Disconnecter interface {
+	Disconnect()
+}
+
 // Absent returns an error with the given text that matches [ErrAbsent].
-func Absent(reason string) error { return absentError(reason) }
-
-type absentError string
-
-func (e absentError) Error() string      { return string(e) }
-func (absentError) Is(target error) bool { return target == ErrAbsent }
+func Absent(reason string) error { return errtext.Newf(ErrAbsent, "%s", reason) }

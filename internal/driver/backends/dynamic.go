@@ -8,7 +8,9 @@ import (
 	"github.com/berth/berth/internal/driver/metal"
 )
 
-func findCUDA() ([]driver.Device, error)  { return cuda.Devices() }
-func findCards() ([]driver.Device, error) { return cuda.Cards() }
-func findMetal() ([]driver.Device, error) { return metal.Devices() }
-func findNCCL() (string, error)           { return cuda.NCCL() }
+func findMetal() ([]driver.Device, error)  { return metal.Devices() }
+func findNVIDIA() ([]driver.Device, error) { return cuda.Cards() }
+
+// NCCL returns the version of NVIDIA's collective library, such as "2.27.5". The
+// error matches [driver.ErrAbsent] unless the library is installed and broken.
+func NCCL() (version string, err error) { return cuda.NCCL() }

@@ -6,7 +6,8 @@ import "github.com/berth/berth/internal/driver"
 
 var errStatic = driver.Absent("this is the static, CPU-only build of berth; for GPUs use a build without the berth_static tag")
 
-func findCUDA() ([]driver.Device, error)  { return nil, errStatic }
-func findCards() ([]driver.Device, error) { return nil, errStatic }
-func findMetal() ([]driver.Device, error) { return nil, errStatic }
-func findNCCL() (string, error)           { return "", errStatic }
+func findMetal() ([]driver.Device, error)  { return nil, errStatic }
+func findNVIDIA() ([]driver.Device, error) { return nil, errStatic }
+
+// NCCL says that the static build loads no library.
+func NCCL() (version string, err error) { return "", errStatic }

@@ -71,10 +71,7 @@ func Cards() ([]driver.Device, error) {
 			all = append(all, d)
 		}
 	}
-	if len(all) == 0 {
-		return nil, m.reason
-	}
-	return all, nil
+	return all, m.reason
 }
 
 func (m *machine) enumerate() (devices []*device, err error) {

@@ -86,7 +86,7 @@ func New(machine *backends.Set, l *ledger.Ledger, headroom float64) (m *Monitor,
 		}
 		if m.devices = append(m.devices, devices...); kind == driver.CUDA && len(devices) > 0 {
 			// Hidden cards are not shown, but jobs may wait for them or stray onto them.
-			cards, _ := backends.Cards(machine)
+			cards := backends.Cards(machine)
 			m.devices = append(m.devices, slices.DeleteFunc(cards, func(d driver.Device) bool { return d.Info().Index >= 0 })...)
 		}
 	}

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/queue/child"
 	"github.com/berth/berth/internal/queue/jobs"
 	"github.com/berth/berth/internal/queue/ledger"
@@ -52,7 +53,7 @@ func (a *attempt) run() (result, error) {
 		return result{}, err
 	}
 	var r result
-	r.Devices = deviceNames(devices)
+	r.Devices = backends.Names(devices)
 	r.Claim = a.claim.bytes
 	r.Whole = a.claim.bytes == 0 && a.grant.kind() != driver.CPU
 
@@ -135,7 +136,7 @@ func plainCause(r result) jobs.Cause {
 }
 
 func startMessage(devices []driver.Device, waited time.Duration) string {
-	message := "started on " + nameList(devices)
+	message := "started on " + backends.NameList(devices)
 	if waited > 0 {
 		message += " after " + text.Duration(waited)
 	}

@@ -27,7 +27,7 @@ func TestDeviceLists(t *testing.T) {
 		"cuda:": "", "mps": "", "GPU-": "", "1.0": "", "+1": "", ",": "", "cpu,cpu": "",
 	} {
 		c, err := chooseAmongThree(list)
-		if got := nameList(c.devices); got != want || (err == nil) != (want != "") {
+		if got := backends.NameList(c.devices); got != want || (err == nil) != (want != "") {
 			t.Errorf("--devices %q gives %q, %v; want %q", list, got, err, want)
 		}
 	}

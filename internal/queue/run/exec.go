@@ -2,6 +2,7 @@ package run
 
 import (
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/queue/childenv"
 )
 
@@ -26,6 +27,6 @@ func (r *runner) environ(devices []driver.Device, total int64) []string {
 	if devices[0].Info().Kind != driver.CUDA {
 		gpus, total = 0, 0
 	}
-	visible, _ := visibility(devices, r.Indices) // vet has tried every candidate
-	return with(childenv.Environ(r.allotted, r.Args, gpus), append(visible, r.allocator(total)...)...)
+	visible := backends.Visibility(r.machine, devices, r.Indices)
+	return with(childenv.Environ(r.allotted, r.Args, gpus), append(visible, r.allocator(capBase(devices, total))...)...)
 }

@@ -37,8 +37,7 @@ func (r *runner) vet(c choice) error {
 		return fmt.Errorf("need %s, which can never fit: the limit on host memory is %s (%s); ask for less",
 			size.Format(r.claim.bytes), size.FormatBelow(limit.Amount, r.claim.bytes), limit.From)
 	}
-	_, err := visibility(c.devices, r.Indices)
-	return err
+	return nil
 }
 
 func (r *runner) request(c choice) ledger.Request {

@@ -121,7 +121,7 @@ func TestTheChildsEnvironment(t *testing.T) {
 		"--devices 2 --indices":          "2",
 		"--devices cpu":                  "",
 	} {
-		m.sh("berth run %s -- printenv CUDA_VISIBLE_DEVICES", flags).prints(want)
+		m.sh("berth run --indices=false %s -- printenv CUDA_VISIBLE_DEVICES", flags).prints(want)
 	}
 
 	// However berth's own view is narrowed and ordered, the child lands on the card that was claimed.
@@ -133,7 +133,7 @@ func TestTheChildsEnvironment(t *testing.T) {
 		"CUDA_VISIBLE_DEVICES=2,0",
 	} {
 		want := bus(m.sh("%s hog 1MiB 0", view))
-		for _, command := range []string{"-- hog 1MiB 0", `--indices -- sh -c '[ "$CUDA_VISIBLE_DEVICES" -ge 0 ] && hog 1MiB 0'`} {
+		for _, command := range []string{"--indices=false -- hog 1MiB 0", `-- sh -c '[ "$CUDA_VISIBLE_DEVICES" -ge 0 ] && hog 1MiB 0'`} {
 			if got := bus(m.sh("%s berth run --devices 0 %s", view, command)); got != want {
 				t.Errorf("%s berth run %s ran on%s; want%s", view, command, got, want)
 			}
@@ -232,7 +232,6 @@ func TestASliceIsADevice(t *testing.T) {
 	m := newMachine(t, "80GiB:20GiB")
 	m.sh("berth run --mem 30GiB -- true").exits(125).says("can never fit")
 	m.sh("berth run --mem 10GiB -- sh -c 'echo $CUDA_VISIBLE_DEVICES; hog 9GiB 0'").exits(0).says("MIG-")
-	m.sh("berth run --mem 10GiB --indices -- true").exits(125).says("MIG")
 }
 
 func TestUnifiedMemoryIsOnePool(t *testing.T) {
