@@ -1,8 +1,9 @@
 // Package allot tells a program what it has been given: how many cores, how
 // much memory, and which rank and GPU in a distributed job.
 //
-// It understands SLURM, torchrun, Open MPI, affinity masks and cgroups (v1 and
-// v2). Each call reads them anew, so keep the answer rather than ask in a loop.
+// It understands SLURM, PBS, Torque, Grid Engine and LSF; torchrun, Open MPI, MPICH
+// and Intel MPI; and affinity masks and cgroups (v1 and v2).
+// Each call reads them anew, so keep the answer rather than ask in a loop.
 //
 // The package loads no GPU driver and needs no C library, so a program that
 // imports it links statically.
@@ -17,11 +18,11 @@ import (
 
 // An Allotment is the part of the machine that this process should use.
 type Allotment struct {
-	// Cores is the least of SLURM's share for this task, the affinity mask, the
+	// Cores is the least of the scheduler's share for this task, the affinity mask, the
 	// tightest cgroup quota (rounded down) and the machine's CPUs, divided among
-	// torchrun's workers on this node. It is at least 1.
+	// the ranks of torchrun or MPI on this node. It is at least 1.
 	Cores int
-	// CoresFrom is "slurm", "affinity", "cgroup" or "machine".
+	// CoresFrom is "slurm", "pbs", "gridengine", "lsf", "affinity", "cgroup" or "machine".
 	CoresFrom string
 
 	// Memory is the least, in bytes, of SLURM's grant, the tightest cgroup limit
@@ -56,7 +57,7 @@ func Detect() (Allotment, error) {
 func Cores() int { return current().Cores() }
 
 // Workers returns how many worker processes to start: [Cores] on a node that
-// SLURM allocated, and 1 elsewhere, where the machine may be shared.
+// a scheduler allocated, and 1 elsewhere, where the machine may be shared.
 func Workers() int { return current().Workers() }
 
 func current() *allotment.Job { return allotment.Read(allotment.Host(os.Environ())) }

@@ -10,8 +10,8 @@ import (
 // A Task is this process's place in a distributed job. A process on its own,
 // such as a batch script, is rank 0 of 1.
 type Task struct {
-	// Launcher is "torchrun", "openmpi", "srun", or "" for none. Where one
-	// started another, it is the innermost.
+	// Launcher is "torchrun", "openmpi", "mpich" (also for Intel MPI), "srun", or ""
+	// for none. Where one started another, it is the innermost.
 	Launcher string
 
 	// Rank counts from 0 among all WorldSize tasks, and LocalRank among the

@@ -10,12 +10,15 @@ import (
 	"strconv"
 
 	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/internal/system/allotment"
 )
 
 // app is what every subcommand shares.
 type app struct {
 	out io.Writer // results
 	err io.Writer // messages
+	env []string  // the environment as it was inherited
 }
 
 // An exitError ends the command with its own status. With a nil err it is silent.
@@ -40,7 +43,8 @@ const usageStatus = "usage-status"
 // Main runs the command and returns its exit status: 0, 1 for a failure, 2 for a
 // wrong command line, or what the subcommand chose.
 func Main(args []string) int {
-	a := &app{out: os.Stdout, err: os.Stderr}
+	a := &app{out: os.Stdout, err: os.Stderr, env: os.Environ()}
+	allotment.ForgetOtherTask()
 	root := newRoot(a)
 	root.SetArgs(args)
 	started := false
@@ -51,7 +55,7 @@ func Main(args []string) int {
 	}
 	exit := exitError{code: 1, err: err}
 	if !errors.As(err, &exit) && !started {
-		exit = usageError(cmd, suggestCommands(cmd, err))
+		exit = usageError(cmd, suggestCommands(cmd, args, err))
 	}
 	if exit.err != nil {
 		a.notef("%v", exit.err)

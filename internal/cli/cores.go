@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"os"
 	"strconv"
 
 	"github.com/spf13/cobra"
@@ -14,16 +13,16 @@ func newCores(a *app) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "cores",
 		Short: "Print how many cores this process should use",
-		Long: `Print the least of SLURM's share for this task, the affinity mask, the tightest
-cgroup quota (rounded down) and the machine's CPUs. torchrun's workers on one
-node divide that among them. The answer is a bare number and at least 1;
-warnings and --explain go to standard error.`,
+		Long: `Print the least of the scheduler's share for this task, the affinity mask, the
+tightest cgroup quota (rounded down) and the machine's CPUs. The ranks of torchrun
+or mpiexec on one node divide that among them. The answer is a bare number and at
+least 1; warnings and --explain go to standard error.`,
 		Example: `  make -j"$(berth cores)"
   python train.py --num-workers "$(berth cores --workers)"
   berth cores --explain`,
 		Args: cobra.NoArgs,
 	}
-	workers := cmd.Flags().Bool("workers", false, "print the number of worker processes: the same under SLURM, 1 elsewhere")
+	workers := cmd.Flags().Bool("workers", false, "print the number of worker processes: the same in a scheduler's job, 1 elsewhere")
 	explain := cmd.Flags().Bool("explain", false, "also show each limit and where it comes from")
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = func(*cobra.Command, []string) error {
@@ -44,7 +43,7 @@ warnings and --explain go to standard error.`,
 
 // readJob returns what this process has been given, and prints the warnings.
 func (a *app) readJob() *allotment.Job {
-	j := allotment.Read(allotment.Host(os.Environ()))
+	j := allotment.Read(allotment.Host(a.env))
 	for _, w := range j.Warnings {
 		a.notef("%s", w)
 	}
@@ -69,12 +68,12 @@ func (a *app) explainCores(j *allotment.Job, workers bool) {
 		if l.Amount > 0 {
 			amount = strconv.FormatInt(l.Amount, 10)
 		}
-		a.notef("  %-8s %4s  %s", l.From, amount, l.Detail)
+		a.notef("  %-10s %4s  %s", l.From, amount, l.Detail)
 	}
-	if n := j.Sharers(); n > 1 {
-		a.notef("torchrun's %d workers on this node get %d each", n, j.Cores())
+	if int64(j.Cores()) < least.Amount {
+		a.notef("%s's %d workers on this node get %d each", j.Launcher, j.LocalWorldSize, j.Cores())
 	}
-	if workers && !j.InSLURM {
-		a.notef("1 worker, since SLURM has allocated nothing here")
+	if workers && !j.Scheduled() {
+		a.notef("1 worker, since no scheduler has allocated anything here")
 	}
 }

@@ -20,9 +20,10 @@ func newJob(a *app) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "job",
 		Short: "Show this task's cores, memory, rank and device",
-		Long: `Show what SLURM, torchrun, Open MPI, the affinity mask and cgroups have given
-this process, and the device that it should use. A malformed or stale variable
-is named on standard error and ignored.
+		Long: `Show what the scheduler (SLURM, PBS, Torque, Grid Engine or LSF), the launcher
+(srun, torchrun or mpiexec), the affinity mask and cgroups have given this process,
+and the device that it should use. A malformed or stale variable is named on
+standard error and ignored.
 
 --export prints the variables that "berth run" would add, for a shell to evaluate.`,
 		Example: `  srun berth job
@@ -38,7 +39,8 @@ is named on standard error and ignored.
 		}
 		j := a.readJob()
 		if *export {
-			return a.printf("%s", childenv.Script(childenv.Vars(j, nil, childenv.VisibleGPUs(j, backends.Real()))))
+			vars := childenv.Vars(j, nil, childenv.VisibleGPUs(j, backends.Real()))
+			return a.printf("%s", childenv.Script(j, vars))
 		}
 		p := childenv.Place(j, backends.Real())
 		if p.Warning != "" {
@@ -85,7 +87,9 @@ func allotmentOf(j *allotment.Job, p childenv.Placement) allotmentJSON {
 }
 
 func allotmentTable(j *allotment.Job, p childenv.Placement) text.Table {
-	memory, master, device := "unknown", cmp.Or(j.MasterAddr, "none"), p.Device
+	memory := "unknown"
+	master := cmp.Or(j.MasterAddr, "none")
+	device := p.Device
 	if l := j.Memory.Least(); l.Amount > 0 {
 		memory = fmt.Sprintf("%s (%s)", size.Format(l.Amount), l.From)
 	}

@@ -30,11 +30,13 @@ func suggestFlags(cmd *cobra.Command, err error) error {
 
 // suggestCommands adds to the error for an unknown subcommand those that are spelt
 // much like it.
-func suggestCommands(cmd *cobra.Command, err error) error {
-	var typed string
-	if n, _ := fmt.Sscanf(err.Error(), "unknown command %q", &typed); n == 0 || typed == "" {
+func suggestCommands(cmd *cobra.Command, args []string, err error) error {
+	// The word after the names that led to cmd was meant as one of its subcommands.
+	depth := strings.Count(cmd.CommandPath(), " ")
+	if !cmd.HasSubCommands() || depth >= len(args) || args[depth] == "" || args[depth][0] == '-' {
 		return err
 	}
+	typed := args[depth]
 	var like []string
 	for edits := 1; edits <= 2 && len(like) == 0; edits++ {
 		cmd.SuggestionsMinimumDistance = edits

@@ -39,7 +39,8 @@ func SafeJSON(encoded []byte) []byte {
 			break
 		}
 		r, n := utf8.DecodeRune(encoded[i:])
-		safe, encoded = append(safe, encoded[:i]...), encoded[i+n:]
+		safe = append(safe, encoded[:i]...)
+		encoded = encoded[i+n:]
 		for _, unit := range utf16.AppendRune(nil, r) {
 			safe = fmt.Appendf(safe, `\u%04x`, unit)
 		}
@@ -124,7 +125,8 @@ func Truncate(s string, width int) string {
 	}
 	used := 0
 	for i, r := range s {
-		if used += runeWidth(r); used >= width {
+		used += runeWidth(r)
+		if used >= width {
 			return s[:i] + "…"
 		}
 	}

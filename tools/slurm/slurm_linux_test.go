@@ -87,6 +87,11 @@ func TestOnSLURM(t *testing.T) {
 	t.Run("Job", c.testJob)
 	t.Run("SubmittedByATask", c.testSubmittedByATask)
 	t.Run("GPUs", c.testGPUs)
+	t.Run("RanksOfASubmittedJob", c.testRanksOfASubmittedJob)
+	t.Run("Claims", c.testClaims)
+	t.Run("Signals", c.testSignals)
+	t.Run("MPIExec", c.testMPIExec)
+	t.Run("Lightning", c.testLightning)
 	t.Run("AllReduce", c.testAllReduce)
 	t.Run("Requeue", c.testRequeue)
 }
@@ -187,6 +192,75 @@ func (c *cluster) testGPUs(t *testing.T) {
 			t.Errorf("%s: got\n%s\nwant\n%s", flags, got, want)
 		}
 	}
+}
+
+// expect runs a command line once the cluster is idle, and compares what it printed.
+func (c *cluster) expect(t *testing.T, line, want string) {
+	t.Helper()
+	c.await(t, "an idle cluster", func() bool { return c.sh(t, "squeue -h") == "" })
+	if got := c.sh(t, line); got != want {
+		t.Errorf("%s: got\n%s\nwant\n%s", line, got, want)
+	}
+}
+
+// withGPUs puts four simulated GPUs behind the ones that SLURM pretends to have.
+func (c *cluster) withGPUs(t *testing.T) *cluster {
+	return &cluster{c.dir, append(slices.Clone(c.env), "LD_LIBRARY_PATH="+testenv.CUDASim(t),
+		"CUDASIM_DEVICES=80GiB,80GiB,80GiB,80GiB", "CUDASIM_STATE="+t.TempDir(), "CUDA_DEVICE_ORDER=PCI_BUS_ID")}
+}
+
+// The new job is as wide as the old step and starts on the same node, so SLURM's variables
+// alone would make its batch script a task.
+func (c *cluster) testRanksOfASubmittedJob(t *testing.T) {
+	c.sh(t, `printf %s "$1" >second.sh
+		srun -w 'n[01-02]' -n2 --mem=100 berth run -- sh -c '[ $RANK = 0 ] || sbatch -w "n[01-02]" -n2 --mem=100 second.sh'`, `#!/bin/sh
+		{
+			berth run -q -- sh -c 'echo script ${RANK-none} ${MASTER_ADDR-none}'
+			srun -N1 -n1 -w n02 berth run -- sh -c 'echo alone $RANK of $WORLD_SIZE at $MASTER_ADDR'
+			srun berth run -- sh -c 'echo task $RANK of $WORLD_SIZE at $MASTER_ADDR' | sort
+		} >second.out`)
+	c.expect(t, "cat second.out", "script none none\nalone 0 of 1 at n02\ntask 0 of 2 at n01\ntask 1 of 2 at n01")
+}
+
+func (c *cluster) testClaims(t *testing.T) {
+	c = c.withGPUs(t)
+	const show = ` berth run --mem 16GiB -- sh -c 'echo "$RANK: $LOCAL_RANK of $CUDA_VISIBLE_DEVICES"' | sort`
+	for _, flag := range []string{"--gres=gpu:4", "--gpus-per-task=1"} {
+		c.expect(t, "srun -n4 "+flag+show, "0: 0 of 0\n1: 0 of 1\n2: 0 of 2\n3: 0 of 3")
+	}
+
+	// A job that was given no GPU leaves the node's alone.
+	const load = ` berth load --json "$TESTDATA/../../../models/tiny-llama.safetensors" | grep -Eo '"(cpu|cuda:.)"' | sort -u`
+	c.expect(t, "srun -w n07"+load, `"cpu"`)
+	c.expect(t, "srun -w n07 env -u CUDA_VISIBLE_DEVICES"+load, `"cpu"`)
+	c.expect(t, "srun --gres=gpu:1"+load, `"cuda:0"`)
+}
+
+func (c *cluster) testSignals(t *testing.T) {
+	c = c.withPython(t)
+	const job = `berth run --devices cpu --mem 64MiB -- python -I -S "$TESTDATA/signals.py"`
+	for _, how := range []struct{ script, flag string }{{"srun " + job, ""}, {"exec " + job, "--batch"}, {"exec " + job, "--full"}} {
+		id := c.sh(t, `: >signals; sbatch --parsable -n1 --mem=200 --wrap "$1"`, how.script)
+		want := "ready"
+		for _, name := range []string{"USR1", "USR2", "USR1", "USR2", "USR1", "HUP"} {
+			c.await(t, want, func() bool { return len(c.sh(t, "cat signals")) >= len(want) })
+			c.sh(t, `scancel $1 --signal="$2" "$3"`, how.flag, name, id)
+			want += "\nSIG" + name
+		}
+		c.expect(t, "cat signals", want)
+	}
+}
+
+// mpiexec starts its daemons with srun.
+func (c *cluster) testMPIExec(t *testing.T) {
+	c.expect(t, `salloc -w 'n[01-02]' --ntasks-per-node=2 --mem=1G `+testenv.MPIExec(t)+` sh -c 'echo $(berth job | grep -E "launcher|rank")' | sort`,
+		"launcher mpich rank 0 of 4 local rank 0 of 2\nlauncher mpich rank 1 of 4 local rank 1 of 2\n"+
+			"launcher mpich rank 2 of 4 local rank 0 of 2\nlauncher mpich rank 3 of 4 local rank 1 of 2")
+}
+
+func (c *cluster) testLightning(t *testing.T) {
+	c.withPython(t).expect(t, `srun -J interactive -n1 -c2 berth run -- python "$TESTDATA/workers.py" | grep worker | sort`,
+		"worker 0 of 2\nworker 1 of 2")
 }
 
 // documented returns the block of shell in docs/clusters.md that has marker.

@@ -110,7 +110,7 @@ func checkInterpreter(path string) error {
 	}
 	interpreter := words[0]
 	err := executable(interpreter)
-	if err == nil && filepath.Base(interpreter) == "env" && len(words) == 2 && words[1][0] != '-' && !strings.Contains(words[1], "=") {
+	if err == nil && isEnvOfProgram(words) {
 		interpreter = words[1]
 		if _, missing := search(interpreter); missing != nil {
 			err = fs.ErrNotExist
@@ -123,6 +123,11 @@ func checkInterpreter(path string) error {
 		err = fmt.Errorf("%w; the script has Windows line endings, so convert them to LF", err)
 	}
 	return cannotStart(path, fmt.Errorf("its interpreter %q: %w", interpreter, err))
+}
+
+// isEnvOfProgram reports whether the words of a #! line are env and a program, with no option or variable.
+func isEnvOfProgram(words []string) bool {
+	return len(words) == 2 && filepath.Base(words[0]) == "env" && words[1][0] != '-' && !strings.Contains(words[1], "=")
 }
 
 // firstLine returns as much of a file's first line as the kernel looks at.

@@ -41,7 +41,7 @@ func wrap(args []string) int {
 	if os.Getenv("PAUSE_BEFORE_FORK") != "" {
 		beforeFork = func() {
 			fmt.Println("[about to fork]")
-			for !unseen(syscall.SIGINT) {
+			for !unread(syscall.SIGINT) {
 				time.Sleep(time.Millisecond)
 			}
 		}
@@ -70,6 +70,13 @@ func wrap(args []string) int {
 	}
 	fmt.Printf("[job %d] [wrapper %d]\n", p.PID, os.Getpid())
 	status, by := p.Wait()
+	for _, left := range p.Leftovers() {
+		fmt.Printf("[left %s]\n", left.Name)
+	}
+	if os.Getenv("AGAIN") != "" {
+		p = testenv.Must(relay.Start(c, os.Environ()))
+		status, by = p.Wait()
+	}
 	relay.Mirror(by)
 	return status
 }

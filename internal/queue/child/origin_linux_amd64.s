@@ -6,7 +6,7 @@ TEXT tracer<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL 8(SI), AX   // si_code
 	SHLQ $32, AX
 	MOVL 16(SI), CX  // si_pid
-	BTSL $31, CX     // fresh
+	BTSL $31, CX     // unreadBit
 	ORQ  CX, AX
 	MOVL DI, CX
 	LEAQ ·senders(SB), R8

@@ -6,7 +6,7 @@
 TEXT tracer<>(SB), NOSPLIT|NOFRAME, $0
 	MOVWU 8(R1), R9            // si_code
 	MOVWU 16(R1), R10          // si_pid
-	ORR   $0x80000000, R10     // fresh
+	ORR   $0x80000000, R10     // unreadBit
 	ORR   R9<<32, R10
 	MOVWU R0, R9
 	MOVD  $·senders(SB), R11

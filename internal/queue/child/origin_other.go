@@ -27,7 +27,9 @@ func originOf(sig syscall.Signal) origin {
 	return sent
 }
 
-func unseen(syscall.Signal) bool { return false }
+func lastSender(syscall.Signal) int { return 0 }
+
+func unread(syscall.Signal) bool { return false }
 
 func isIgnored(sig syscall.Signal) bool { return signal.Ignored(sig) }
 

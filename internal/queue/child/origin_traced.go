@@ -20,8 +20,8 @@ import (
 var senders [65]atomic.Uint64
 
 const (
-	fresh    = 1 << 31
-	siKernel = 0x80
+	unreadBit = 1 << 31
+	siKernel  = 0x80
 )
 
 // runtimeHandler is where the tracer jumps. The runtime has one for all signals.
@@ -47,8 +47,9 @@ func trace(sig syscall.Signal) bool {
 
 // originOf says who last raised sig.
 func originOf(sig syscall.Signal) origin {
-	sender := senders[sig].And(^uint64(fresh))
-	code, pid := int32(sender>>32), int(uint32(sender)&^fresh)
+	sender := senders[sig].And(^uint64(unreadBit))
+	code := int32(sender >> 32)
+	pid := int(uint32(sender) &^ unreadBit)
 	switch {
 	case code == siKernel && byTerminal(sig):
 		return terminal
@@ -58,6 +59,9 @@ func originOf(sig syscall.Signal) origin {
 	return sent
 }
 
-// unseen reports whether sig has arrived since [originOf] was last asked about
+// lastSender returns the pid of the process that last raised sig.
+func lastSender(sig syscall.Signal) int { return int(uint32(senders[sig].Load()) &^ unreadBit) }
+
+// unread reports whether sig has arrived since [originOf] was last asked about
 // it. That is known sooner than os/signal delivers it.
-func unseen(sig syscall.Signal) bool { return senders[sig].Load()&fresh != 0 }
+func unread(sig syscall.Signal) bool { return senders[sig].Load()&unreadBit != 0 }

@@ -1,5 +1,10 @@
 package child
 
+// A job is more than its command: the command starts processes, and those may outlive their
+// parents. The wrapper adopts such orphans, so while it lives the job is the tree below it. Once
+// the wrapper is gone, the job is what is left below the processes that were recorded, and those
+// of the user's processes that have the job's id in their environment.
+
 import (
 	"cmp"
 	"fmt"
@@ -12,94 +17,136 @@ import (
 	"github.com/berth/berth/internal/system/proc"
 )
 
+// leaseVariable is the ledger's EnvLease, which every process of a job inherits.
+const leaseVariable = "BERTH_LEASE"
+
 // A Target is a job as another process knows it.
 type Target struct {
-	Owner proc.ID // the wrapper, or a program that holds a lease by itself
-	Child proc.ID // the wrapper's command, or zero before it starts
+	Owner  proc.ID   // the wrapper, or a program that holds a lease by itself
+	Child  proc.ID   // the wrapper's command, or zero before it starts
+	Others []proc.ID // processes that the command left behind
+	Lease  string    // the job's id, by which its processes are found if the wrapper is dead; may be ""
 }
 
 const (
 	endPoll = 20 * time.Millisecond
-	// linger is how long a wrapper may take to record the status after its job is killed.
-	linger = 30 * time.Second
+	// wrapperTime is how long a wrapper may take to record the status after its job is killed.
+	wrapperTime = 30 * time.Second
 )
 
-// Terminate sends SIGTERM once to each process of the target, and SIGKILL to
-// those that are left after grace. It returns when all have ended, and reports
+// Alive reports whether any process of the target still runs.
+func (t Target) Alive() bool { return len(t.family().members) > 0 }
+
+// Terminate sends SIGTERM once to each process of the target, and SIGKILL to those that are left
+// after grace; with no grace, it sends SIGKILL alone. It returns when all have ended, and reports
 // whether any had to be killed.
 //
-// A wrapper is spared, so that it can report the status. So are those of others,
-// the jobs that may run inside this one, since they would pass the signal on.
+// A wrapper is spared, so that it can report the status. So are those of others, the jobs that
+// may run inside this one, since they would pass the signal on. The caller may be the wrapper.
 func Terminate(t Target, others []Target, grace time.Duration) (killed bool, err error) {
-	spared := map[int]bool{}
-	for _, o := range append(slices.Clone(others), t) {
-		if owner, ok := proc.Find(o.Owner); ok && o.Child != (proc.ID{}) {
-			spared[owner.PID] = true
+	wrappers := map[int]bool{}
+	for _, job := range append(slices.Clone(others), t) {
+		if owner, ok := proc.Find(job.Owner); ok && job.Child != (proc.ID{}) {
+			wrappers[owner.PID] = true
 		}
 	}
-	members := family{}
-	for _, id := range []proc.ID{t.Owner, t.Child} {
-		if p, ok := proc.Find(id); ok {
-			members.add(p)
-		}
+	f := t.family()
+	if grace > 0 {
+		f.signal(syscall.SIGTERM, func(p proc.Info) bool { return !wrappers[p.PID] })
 	}
-	// A shell that became the wrapper by exec may have had children of its own.
-	since, found := proc.Find(t.Child)
-	if !found {
-		since = proc.Info{Start: cmp.Or(t.Child.Start, proc.Self().Start)}
-	}
-	if t.Child != (proc.ID{}) {
-		members.grow(since)
-	}
-	members.signal(syscall.SIGTERM, func(p proc.Info) bool { return !spared[p.PID] })
-
 	for start := time.Now(); ; time.Sleep(endPoll) {
-		if members.grow(since); len(members) == 0 {
+		f.update()
+		if len(f.others()) == 0 {
 			return killed, nil
 		}
-		members.signal(syscall.SIGCONT, func(p proc.Info) bool { return p.Stopped })
-		switch late := time.Since(start) - grace; {
-		case late > 2*linger:
-			return killed, fmt.Errorf("processes %v outlive SIGKILL; they belong to another user, or are stuck in a driver", slices.Sorted(maps.Keys(members)))
-		case late >= 0:
-			killed = members.signal(syscall.SIGKILL, func(p proc.Info) bool { return !spared[p.PID] || late > linger }) || killed
+		f.signal(syscall.SIGCONT, func(p proc.Info) bool { return p.Stopped })
+		late := time.Since(start) - grace
+		if late > 2*wrapperTime {
+			return killed, fmt.Errorf("processes %v outlive SIGKILL; they belong to another user, or are stuck in a driver",
+				slices.Sorted(maps.Keys(f.members)))
+		}
+		if late >= 0 && f.signal(syscall.SIGKILL, func(p proc.Info) bool { return !wrappers[p.PID] || late > wrapperTime }) {
+			killed = true
 		}
 	}
 }
 
-// A family is a set of live processes by pid. A member stays one when its parent ends.
-type family map[int]proc.Info
+// A family is the live processes of a job. A member stays one when its parent ends.
+type family struct {
+	members map[int]proc.Info
+	// A shell that became the wrapper by exec may have had children of its own. So the branches
+	// that started before the command are not the job's.
+	command proc.Info
+}
 
-func (f family) add(p proc.Info) {
-	if p.PID != os.Getpid() && !p.Zombie {
-		f[p.PID] = p
+func (t Target) family() *family {
+	f := &family{members: map[int]proc.Info{}}
+	for _, id := range append([]proc.ID{t.Owner, t.Child}, t.Others...) {
+		if p, ok := proc.Find(id); ok {
+			f.members[p.PID] = p
+		}
+	}
+	_, wrapperLives := proc.Find(t.Owner)
+	if !wrapperLives && t.Lease != "" {
+		f.addByLease(t)
+	}
+	command, found := proc.Find(t.Child)
+	if !found {
+		command = proc.Info{PID: t.Child.PID, Start: cmp.Or(t.Child.Start, proc.Self().Start)}
+	}
+	if wrapperLives {
+		f.command = command
+	}
+	if t.Child != (proc.ID{}) || !wrapperLives {
+		f.update()
+	}
+	return f
+}
+
+// addByLease adds the processes that have the target's id in their environment. A user who is
+// not root can see only their own, and root takes only root's, since anyone can set a variable.
+func (f *family) addByLease(t Target) {
+	for _, p := range proc.WithVariable(leaseVariable + "=" + t.Lease) {
+		uid, known := proc.Owner(p.PID)
+		if known && uid == os.Getuid() && p.PID != os.Getpid() && !isDetachedBerth(p) {
+			f.members[p.PID] = p
+		}
 	}
 }
 
-// grow drops the members that have ended and adds the descendants of the rest,
-// but for the branches that started before since.
-func (f family) grow(since proc.Info) {
-	older := func(pid int) bool {
-		p, _ := proc.Stat(pid)
-		return p.Before(since)
-	}
-	for pid, p := range f {
-		delete(f, pid)
+// update drops the members that have ended and adds the descendants of the rest.
+func (f *family) update() {
+	for pid, p := range f.members {
+		delete(f.members, pid)
 		if now, ok := refresh(p); ok {
-			f[pid] = now
+			f.members[pid] = now
 		}
 	}
-	for _, p := range slices.Collect(maps.Values(f)) {
-		if _, below := f[p.Parent]; below {
+	notOurs := func(pid int) bool {
+		p, _ := proc.Stat(pid)
+		return p.Before(f.command) || isDetachedBerth(p)
+	}
+	for _, p := range slices.Collect(maps.Values(f.members)) {
+		if _, belowMember := f.members[p.Parent]; belowMember {
 			continue
 		}
-		for _, pid := range proc.Tree(p.PID, older) {
-			if info, ok := proc.Stat(pid); ok {
-				f.add(info)
+		for _, pid := range proc.Tree(p.PID, notOurs) {
+			if info, ok := proc.Stat(pid); ok && !info.Zombie {
+				f.members[pid] = info
 			}
 		}
 	}
 }
+
+// others returns the members but for this process, oldest first.
+func (f *family) others() []proc.Info {
+	members := slices.SortedFunc(maps.Values(f.members), proc.CompareAge)
+	return slices.DeleteFunc(members, func(p proc.Info) bool { return p.PID == os.Getpid() })
+}
+
+// isDetachedBerth reports whether p is a dispatcher, or the wrapper or log copier of a detached job.
+// A job may have started it, but it serves other jobs, which have claims of their own.
+func isDetachedBerth(p proc.Info) bool { return proc.HasVariable(p.PID, "BERTH_DETACHED=1") }
 
 // refresh returns the present state of p, if it still runs.
 func refresh(p proc.Info) (proc.Info, bool) {
@@ -109,10 +156,8 @@ func refresh(p proc.Info) (proc.Info, bool) {
 
 // signal sends sig to the chosen members, oldest first so that a script cannot
 // go on to its next line, and reports whether there were any.
-func (f family) signal(sig syscall.Signal, chosen func(proc.Info) bool) (sent bool) {
-	for _, p := range slices.SortedFunc(maps.Values(f), func(a, b proc.Info) int {
-		return cmp.Or(cmp.Compare(a.Start, b.Start), cmp.Compare(a.PID, b.PID))
-	}) {
+func (f *family) signal(sig syscall.Signal, chosen func(proc.Info) bool) (sent bool) {
+	for _, p := range f.others() {
 		if !chosen(p) {
 			continue
 		}

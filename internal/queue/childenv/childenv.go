@@ -16,8 +16,7 @@ var threadVars = [...]string{"OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM
 
 // Execs reports whether the command should replace berth, without queueing and
 // with CUDA_VISIBLE_DEVICES left alone. That is so for a task of srun that
-// claims no memory: SLURM has placed it, and signals every process of a task,
-// so a wrapper that forwards signals would double them.
+// claims no memory, since SLURM has placed it.
 func Execs(j *allotment.Job, claimsMemory bool) bool { return j.InStep && !claimsMemory }
 
 // Vars returns the NAME=value entries to add to the environment of the command
@@ -39,11 +38,13 @@ func Vars(j *allotment.Job, argv []string, gpus int) []string {
 		}
 		set("RANK", strconv.Itoa(j.Rank))
 		set("WORLD_SIZE", strconv.Itoa(j.WorldSize))
-		set("LOCAL_RANK", strconv.Itoa(local))
+		if !startsOwnWorkers(j) {
+			set("LOCAL_RANK", strconv.Itoa(local))
+		}
 		set("MASTER_ADDR", j.MasterAddr)
 		set("MASTER_PORT", strconv.Itoa(j.MasterPort))
 	}
-	limited := j.CPUs.Least().Amount < j.CPUs.From(allotment.FromMachine)
+	limited := int64(j.Cores()) < j.CPUs.From(allotment.FromMachine)
 	if limited && !slices.ContainsFunc(threadVars[:], isSet) && !isTorchrun(argv) {
 		for _, name := range threadVars {
 			set(name, strconv.Itoa(j.Cores()))
@@ -52,27 +53,60 @@ func Vars(j *allotment.Job, argv []string, gpus int) []string {
 	return vars
 }
 
-// Environ returns the job's environment with [Vars] added. No name that it adds
-// appears twice, so the result suits exec.
-func Environ(j *allotment.Job, argv []string, gpus int) []string {
-	env := slices.Clone(j.Env)
-	for _, v := range Vars(j, argv, gpus) {
-		name, _, _ := strings.Cut(v, "=")
-		env = slices.DeleteFunc(env, func(old string) bool { return strings.HasPrefix(old, name+"=") })
-		env = append(env, v)
-	}
-	return env
+// startsOwnWorkers reports whether the task is one from which Lightning starts a worker for each
+// GPU. It does so in jobs of these names, unless LOCAL_RANK says that a launcher already has.
+func startsOwnWorkers(j *allotment.Job) bool {
+	name := j.Env.Get("SLURM_JOB_NAME")
+	return j.WorldSize == 1 && (name == "interactive" || name == "bash")
 }
 
-// Script returns NAME=value entries as lines that a POSIX shell can evaluate.
-func Script(vars []string) string {
-	var b strings.Builder
-	for _, v := range vars {
-		name, value, _ := strings.Cut(v, "=")
-		if strings.Trim(value, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-") != "" {
-			value = "'" + strings.ReplaceAll(value, "'", `'\''`) + "'"
-		}
-		b.WriteString("export " + name + "=" + value + "\n")
+// Environ returns the job's environment with berth's NAME=value assignments, and with the note
+// by which another job that inherits them knows that they are not the user's.
+func Environ(j *allotment.Job, assignments []string) []string {
+	if len(assignments) == 0 {
+		return j.Env
 	}
-	return b.String()
+	return j.Env.With(assignments...).With(j.Env.Note(assignments))
+}
+
+// Outer returns the environment of a process inside a job as it was outside, but for the
+// variables that the job itself has changed.
+func Outer(env []string) []string {
+	isLease := func(entry string) bool { return strings.HasPrefix(entry, "BERTH_LEASE=") }
+	return slices.DeleteFunc(allotment.Env(env).BeforeBerth(), isLease)
+}
+
+// Script returns lines for a POSIX shell that turn its environment into that of [Environ].
+func Script(j *allotment.Job, assignments []string) string {
+	var script strings.Builder
+	for _, name := range j.Undone {
+		if value, wasSet := j.Env.Lookup(name); wasSet {
+			script.WriteString(export(name + "=" + value))
+		} else if consistsOf(name, nameCharacters) {
+			script.WriteString("unset " + name + "\n")
+		}
+	}
+	for _, assignment := range assignments {
+		script.WriteString(export(assignment))
+	}
+	if len(assignments) > 0 {
+		script.WriteString(export(j.Env.Note(assignments)))
+	}
+	return script.String()
+}
+
+const nameCharacters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
+
+func consistsOf(s, characters string) bool { return strings.Trim(s, characters) == "" }
+
+// export returns a shell's line for an assignment, or nothing if a shell can have no such variable.
+func export(assignment string) string {
+	name, value, _ := strings.Cut(assignment, "=")
+	if !consistsOf(name, nameCharacters) {
+		return ""
+	}
+	if !consistsOf(value, nameCharacters+".-") {
+		value = "'" + strings.ReplaceAll(value, "'", `'\''`) + "'"
+	}
+	return "export " + name + "=" + value + "\n"
 }

@@ -60,7 +60,7 @@ func (a *attempt) run() (result, error) {
 	// Said first, so that it comes before the command's own output.
 	a.say(startMessage(devices, a.grant.waited))
 	r.Started = time.Now()
-	process, err := a.start(with(a.environ(devices, largest), ledger.EnvLease+"="+lease.ID()))
+	process, err := a.start(a.environ(devices, largest, ledger.EnvLease+"="+lease.ID()))
 	if err != nil {
 		return result{}, err
 	}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/queue/childenv"
 	"github.com/berth/berth/internal/system/allotment"
 	"github.com/berth/berth/internal/text"
 )
@@ -87,6 +88,9 @@ func chooseGPUs(gpus []driver.Device, named backends.Selection, j *allotment.Job
 	if count > len(c.devices) {
 		return choice{}, fmt.Errorf("--gpus asks for %d, which can never fit: this driver shows a process only one MIG slice; "+
 			"start one job for each slice, or upgrade the driver to 570 or later", count)
+	}
+	if o.Mem != nil || o.MemAuto { // ranks that take whole GPUs cannot meet on one
+		c.devices = childenv.OwnGPUs(j.Task, c.devices, count)
 	}
 	return c, nil
 }

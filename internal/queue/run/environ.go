@@ -1,25 +1,49 @@
 package run
 
+// The environment of a job's command: its devices, its rank and threads, and the settings of
+// the frameworks' allocators.
+
 import (
 	"slices"
-	"strings"
 
+	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/queue/childenv"
 	"github.com/berth/berth/internal/queue/torchenv"
 )
 
-// with returns env with each NAME=value in place of any earlier value.
-func with(env []string, assignments ...string) []string {
-	for _, a := range assignments {
-		prefix := a[:strings.IndexByte(a, '=')+1]
-		env = append(slices.DeleteFunc(env, func(old string) bool { return strings.HasPrefix(old, prefix) }), a)
+// execAsTask replaces this process with a command that SLURM has already placed.
+func (r *runner) execAsTask() error {
+	if r.Devices != nil {
+		r.warn("--devices is ignored: without --mem, a task of srun keeps the GPUs that SLURM gave it")
 	}
-	return env
+	if r.GPUs != nil {
+		if _, err := choose(r.machine, r.allotted, &Options{GPUs: r.GPUs}); err != nil {
+			return err
+		}
+	}
+	task := childenv.Vars(r.allotted, r.Args, childenv.VisibleGPUs(r.allotted, r.machine))
+	return r.command.Exec(childenv.Environ(r.allotted, append(task, r.torchSettings(0)...)))
 }
 
-// allocator returns the assignment that carries the options for PyTorch, if any.
-// One fraction serves all of a job's GPUs, so it is taken of the largest, whose
-// size is total.
-func (r *runner) allocator(total int64) []string {
+// environ returns the environment of a command on devices, of which the largest has total
+// bytes, with more NAME=value assignments.
+func (r *runner) environ(devices []driver.Device, total int64, more ...string) []string {
+	gpus := len(devices)
+	if devices[0].Info().Kind != driver.CUDA {
+		gpus, total = 0, 0
+	}
+	return childenv.Environ(r.allotted, slices.Concat(
+		childenv.Vars(r.allotted, r.Args, gpus),
+		backends.Visibility(r.machine, devices, r.Indices),
+		r.torchSettings(capBase(devices, total)),
+		more,
+	))
+}
+
+// torchSettings returns the assignment that carries the options for PyTorch, if any. One
+// fraction serves all of a job's GPUs, so it is taken of the largest, whose size is total.
+func (r *runner) torchSettings(total int64) []string {
 	s := torchenv.Settings{Expandable: r.Expandable}
 	if r.Cap && total > 0 {
 		s.Claim, s.Total = r.claim.bytes, total

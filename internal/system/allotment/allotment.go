@@ -8,16 +8,20 @@
 package allotment
 
 import (
+	"cmp"
 	"math"
 	"slices"
 )
 
 // The sources of a limit.
 const (
-	FromSLURM    = "slurm"
-	FromAffinity = "affinity"
-	FromCgroup   = "cgroup"
-	FromMachine  = "machine"
+	FromSLURM      = "slurm"
+	FromPBS        = "pbs" // also Torque
+	FromGridEngine = "gridengine"
+	FromLSF        = "lsf"
+	FromAffinity   = "affinity"
+	FromCgroup     = "cgroup"
+	FromMachine    = "machine"
 )
 
 // A Limit is one bound on cores or on bytes of memory.
@@ -51,9 +55,10 @@ func (ls Limits) From(source string) int64 {
 
 // A Job is what one process has been given.
 type Job struct {
-	Env    Env
-	CPUs   Limits // before torchrun's workers divide them
-	Memory Limits // shared by the job's tasks on this node
+	Env    Env      // without what berth set for another task
+	Undone []string // the variables in which Env differs from the environment for that reason
+	CPUs   Limits   // before the ranks on this node divide them
+	Memory Limits   // shared by the job's tasks on this node
 	Task
 
 	// InSLURM is set on a node that SLURM allocated, and InStep in a task of
@@ -62,39 +67,60 @@ type Job struct {
 
 	// Warnings name the variables that look wrong, and say why.
 	Warnings []string
+
+	scheduled  bool // SLURM or another scheduler gave the job CPUs on this node
+	daemonStep bool // this is a rank of MPI, inside the step that runs mpirun's daemons
 }
 
 // Read works out the Job of a process on s.
 func Read(s System) *Job {
-	r := &reader{env: s.Env}
+	j := &Job{}
+	j.Env, j.Undone = s.Env.undoForOtherTask()
+	r := &reader{env: j.Env}
 	alloc := r.allocation()
-	j := &Job{Env: s.Env, InSLURM: alloc.cpusOnNode > 0, InStep: alloc.step != nil}
 	j.Task = r.task(alloc)
-	j.CPUs = Limits{r.cpuShare(alloc), s.affinityLimit(), s.quotaLimit(), {FromMachine, int64(max(1, s.CPUs)), "CPUs online"}}
+	j.InSLURM = alloc.cpusOnNode > 0
+	j.InStep = alloc.step != nil && !j.UnderMPI()
+	j.daemonStep = alloc.step != nil && j.UnderMPI()
+
+	scheduler := r.cpuShare(alloc)
+	if !j.InSLURM { // SLURM can set the variables of PBS too
+		scheduler = cmp.Or(r.otherSchedulerCPUs(s), scheduler)
+	}
+	j.scheduled = scheduler.Amount > 0
+	j.CPUs = Limits{scheduler, s.affinityLimit(), s.quotaLimit(), {FromMachine, int64(max(1, s.CPUs)), "CPUs online"}}
 	j.Memory = Limits{r.memoryShare(alloc), s.memoryLimit(), {FromMachine, s.Memory, "memory installed"}}
 	j.Warnings = r.warnings
-	if j.Launcher == OpenMPI {
-		j.InStep = false // the step is that of mpirun's own daemons
-	}
 	return j
-}
-
-// Sharers returns how many processes divide the least of j.CPUs among them.
-func (j *Job) Sharers() int {
-	if j.Launcher == Torchrun && j.localCounted {
-		return j.LocalWorldSize
-	}
-	return 1
 }
 
 // Cores returns how many cores the process should use; at least 1.
 func (j *Job) Cores() int {
-	return max(1, int(min(j.CPUs.Least().Amount, math.MaxInt32))/j.Sharers())
+	cores := int64(math.MaxInt32)
+	for _, limit := range j.CPUs {
+		if limit.Amount > 0 {
+			cores = min(cores, limit.Amount/int64(j.ranksUnder(limit)))
+		}
+	}
+	return max(1, int(cores))
 }
 
-// Workers returns Cores under SLURM, and 1 elsewhere.
+// ranksUnder returns how many processes divide a limit on CPUs among them.
+func (j *Job) ranksUnder(limit Limit) int {
+	// mpirun gives each rank a mask of its own, and asks srun for one rank's CPUs.
+	forOneRank := limit.From == FromAffinity || (limit.From == FromSLURM && j.daemonStep)
+	if !j.localCounted || (j.UnderMPI() && forOneRank) {
+		return 1
+	}
+	return j.LocalWorldSize
+}
+
+// Scheduled reports whether SLURM or another scheduler gave the job CPUs on this node.
+func (j *Job) Scheduled() bool { return j.scheduled }
+
+// Workers returns Cores in a scheduler's job, and 1 elsewhere.
 func (j *Job) Workers() int {
-	if j.InSLURM {
+	if j.scheduled {
 		return j.Cores()
 	}
 	return 1

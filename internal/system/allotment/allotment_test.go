@@ -69,6 +69,7 @@ func checkWarning(t *testing.T, name string, j *Job, variable string) {
 
 func TestRanksAndShares(t *testing.T) {
 	const mpi = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=2 OMPI_COMM_WORLD_LOCAL_SIZE=4 "
+	const mpich = "PMI_RANK=3 PMI_SIZE=8 MPI_LOCALRANKID=2 MPI_LOCALNRANKS=4 "
 	const first = task + "SLURMD_NODENAME=n01 SLURM_NODEID=0 SLURM_PROCID=0 SLURM_LOCALID=0 ENVIRONMENT=BATCH "
 	for _, c := range []struct{ name, env, want, warns string }{
 		{"alone", "", "96 cores:  0/1 local 0/1 at ", ""},
@@ -89,8 +90,13 @@ func TestRanksAndShares(t *testing.T) {
 		{"torchrun alone", "RANK=2 WORLD_SIZE=3 LOCAL_RANK=2 LOCAL_WORLD_SIZE=3 MASTER_ADDR=localhost", "32 cores: torchrun 2/3 local 2/3 at localhost", ""},
 		{"workers that nobody counted", "RANK=2 WORLD_SIZE=3 LOCAL_RANK=2", "96 cores: torchrun 2/3 local 2/3 at ", ""},
 		{"the local rank of a task with one GPU", task + "LOCAL_RANK=0 CUDA_VISIBLE_DEVICES=3", "4 cores: srun 5/6 local 1/2 at n01", ""},
-		{"mpirun", mpi, "96 cores: openmpi 3/8 local 2/4 at ", ""},
+		{"mpirun", mpi, "24 cores: openmpi 3/8 local 2/4 at ", ""},
 		{"mpirun's daemons under srun", task + mpi, "4 cores: openmpi 3/8 local 2/4 at ", ""},
+		{"mpiexec", mpich, "24 cores: mpich 3/8 local 2/4 at ", ""},
+		{"mpiexec in a batch script", mpich + "SLURM_CPUS_ON_NODE=8", "2 cores: mpich 3/8 local 2/4 at ", ""},
+		{"mpiexec's daemons under srun", task + mpich, "4 cores: mpich 3/8 local 2/4 at ", ""},
+		{"srun --mpi=pmi2", task + "PMI_RANK=5 PMI_SIZE=6", "4 cores: srun 5/6 local 1/2 at n01", ""},
+		{"mpiexec -pmi-port", "PMI_PORT=a:1 PMI_ID=1 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", "96 cores:  0/1 local 0/1 at ", "-pmi-port"},
 
 		{"a size alone", "WORLD_SIZE=4", "96 cores:  0/1 local 0/1 at ", "WORLD_SIZE"},
 		{"ranks left over", task + "RANK=0 WORLD_SIZE=1", "4 cores: torchrun 0/1 local 0/1 at n01", "RANK=0"},

@@ -29,6 +29,22 @@ func (e Env) Get(name string) string {
 	return strings.TrimSpace(value)
 }
 
+// With returns a copy of e in which each NAME=value replaces any earlier value. No name that it
+// sets appears twice, so the result suits exec.
+func (e Env) With(assignments ...string) Env {
+	for _, assignment := range assignments {
+		name, _, _ := strings.Cut(assignment, "=")
+		e = append(e.without(name), assignment)
+	}
+	return e
+}
+
+// without returns a copy of e that lacks a variable.
+func (e Env) without(name string) Env {
+	prefix := name + "="
+	return slices.DeleteFunc(slices.Clone(e), func(entry string) bool { return strings.HasPrefix(entry, prefix) })
+}
+
 // maxCount bounds counts of CPUs, tasks and the like, so that they fit any int.
 const maxCount = math.MaxInt32
 

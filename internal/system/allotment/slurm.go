@@ -46,6 +46,7 @@ func (r *reader) allocation() allocation {
 
 // step returns the step with the given id, or nil if this is not one of its tasks.
 func (r *reader) step(id int64) *step {
+	const leftOver = "the SLURM_STEP_* variables are left over from the job that submitted this one"
 	r.require("without it this is not a task of srun", "SLURM_STEP_NODELIST", "SLURM_NODEID", "SLURMD_NODENAME")
 	hosts, err := hostlist.Parse(r.env.Get("SLURM_STEP_NODELIST"))
 	if err != nil {
@@ -58,7 +59,7 @@ func (r *reader) step(id int64) *step {
 		return nil
 	}
 	if hosts.At(node) != name {
-		r.ignore("SLURM_STEP_NODELIST", "its entry SLURM_NODEID=%d is not this node, %.60q; the SLURM_STEP_* variables are left over from another job", node, name)
+		r.ignore("SLURM_STEP_NODELIST", "its entry SLURM_NODEID=%d is not this node, %.60q; %s", node, name, leftOver)
 		return nil
 	}
 	s := &step{id: id, firstHost: hosts.At(0), node: node}
@@ -66,7 +67,7 @@ func (r *reader) step(id int64) *step {
 		r.ignore("SLURM_STEP_TASKS_PER_NODE", "want a list like 4(x2),2 that covers node %d", node)
 	}
 	if r.inheritedStep(s, hosts.Len()) {
-		r.ignore("SLURM_STEP_ID", "this is a batch script; the SLURM_STEP_* variables are left over from the job that submitted it")
+		r.ignore("SLURM_STEP_ID", "this is a batch script; %s", leftOver)
 		return nil
 	}
 	return s
@@ -80,7 +81,8 @@ func (r *reader) inheritedStep(s *step, nodes int) bool {
 		return false
 	}
 	jobNodes := r.count("SLURM_JOB_NUM_NODES")
-	return s.tasksOnNode > 1 || jobNodes > 0 && nodes > jobNodes
+	widerThanJob := jobNodes > 0 && nodes > jobNodes
+	return s.tasksOnNode > 1 || widerThanJob
 }
 
 func (r *reader) heterogeneous() bool {
@@ -102,11 +104,10 @@ func repeatedAt(list string, i int) (value int, ok bool) {
 		if err1 != nil || err2 != nil || repeats == 0 {
 			return 0, false
 		}
-		if i >= 0 {
-			if i -= int(repeats); i < 0 {
-				value = int(n)
-			}
+		if 0 <= i && i < int(repeats) {
+			value = int(n)
 		}
+		i = max(-1, i-int(repeats))
 	}
 	return value, value > 0
 }
@@ -132,7 +133,8 @@ func (r *reader) cpuShare(a allocation) Limit {
 	} else if perTask > 0 {
 		return Limit{FromSLURM, int64(perTask), "SLURM_CPUS_PER_TASK"}
 	}
-	return Limit{FromSLURM, int64(share), fmt.Sprintf("SLURM_CPUS_ON_NODE (%d) over the step's tasks here (%d)", a.cpusOnNode, tasks)}
+	detail := fmt.Sprintf("SLURM_CPUS_ON_NODE (%d) over the step's tasks here (%d)", a.cpusOnNode, tasks)
+	return Limit{FromSLURM, int64(share), detail}
 }
 
 // memoryShare returns the memory that SLURM gave the job on this node.
@@ -148,7 +150,8 @@ func (r *reader) memoryShare(a allocation) Limit {
 		{"SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"},
 		{"SLURM_MEM_PER_GPU", "SLURM_GPUS_ON_NODE"},
 	} {
-		times, detail := int64(1), v.name
+		times := int64(1)
+		detail := v.name
 		mib, _ := r.number(v.name, 0, maxCount) // 0 asks for all of the node's
 		if mib > 0 && v.times != "" {
 			times, _ = r.number(v.times, 0, maxCount)

@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"math"
 	"os"
+	"path"
 	"runtime"
 	"strconv"
 	"strings"
@@ -15,6 +16,8 @@ import (
 // A System is all that a [Job] is worked out from.
 type System struct {
 	Env      Env
+	Hostname string
+	Files    fs.FS // the whole file system, for a scheduler's list of hosts; may be nil
 	CPUs     int   // online in the machine
 	Affinity int   // CPUs in the process's mask
 	Memory   int64 // installed in the machine; 0 if unknown
@@ -23,10 +26,28 @@ type System struct {
 
 // Host returns the System of this process, but with the given environment.
 func Host(env []string) System {
-	s := System{Env: env, Affinity: affinity(), Cgroup: cgroup.Self()}
-	s.CPUs = max(s.Affinity, onlineCPUs(os.DirFS("/")))
+	s := System{Env: env, Affinity: affinity(), Cgroup: cgroup.Self(), Files: os.DirFS("/")}
+	s.Hostname, _ = os.Hostname() // a host with no name is taken for the job's first
+	s.CPUs = max(s.Affinity, onlineCPUs(s.Files))
 	s.Memory = machineMemory(s.Cgroup)
 	return s
+}
+
+// maxHostFile bounds a scheduler's list of hosts, in bytes. It holds a million lines.
+const maxHostFile = 64 << 20
+
+// readFile returns the text of the regular file at an absolute path, or "" if there is none.
+func (s System) readFile(name string) string {
+	name, absolute := strings.CutPrefix(path.Clean(name), "/")
+	if !absolute || s.Files == nil {
+		return ""
+	}
+	info, err := fs.Stat(s.Files, name)
+	if err != nil || !info.Mode().IsRegular() || info.Size() > maxHostFile {
+		return ""
+	}
+	content, _ := fs.ReadFile(s.Files, name) // the scheduler's plain count serves instead
+	return string(content)
 }
 
 // onlineCPUs counts Linux's list of CPUs, such as "0-3,8-11".

@@ -53,7 +53,8 @@ func (g *Group) CPUQuota() (cpus float64, file string) {
 		var name, quota, period string
 		if g.cpu.v1 {
 			name = "cpu.cfs_quota_us"
-			quota, period = g.read(dir, name), g.read(dir, "cpu.cfs_period_us")
+			quota = g.read(dir, name)
+			period = g.read(dir, "cpu.cfs_period_us")
 		} else {
 			name = "cpu.max"
 			quota, period, _ = strings.Cut(g.read(dir, name), " ")
@@ -64,7 +65,8 @@ func (g *Group) CPUQuota() (cpus float64, file string) {
 			continue
 		}
 		if n := float64(q) / float64(p); file == "" || n < cpus {
-			cpus, file = n, path.Join("/", dir, name)
+			cpus = n
+			file = path.Join("/", dir, name)
 		}
 	}
 	return cpus, file
@@ -102,7 +104,8 @@ func parseMounts(mountinfo string) []mount {
 		if !ok {
 			continue
 		}
-		place, kind := strings.Fields(before), strings.Fields("cgroup"+after)
+		place := strings.Fields(before)
+		kind := strings.Fields("cgroup" + after)
 		if len(place) < 5 {
 			continue
 		}
@@ -134,7 +137,7 @@ func findChain(controller, membership string, mounts []mount) chain {
 		return best
 	}
 	for _, m := range mounts {
-		if v1 && !slices.Contains(m.controllers, controller) || !v1 && m.controllers != nil {
+		if !m.shows(controller, v1) {
 			continue
 		}
 		if dirs := m.ancestry(group); len(dirs) > len(best.dirs) {
@@ -142,6 +145,14 @@ func findChain(controller, membership string, mounts []mount) chain {
 		}
 	}
 	return best
+}
+
+// shows reports whether m is a mount of the hierarchy that a controller belongs to.
+func (m mount) shows(controller string, v1 bool) bool {
+	if v1 {
+		return slices.Contains(m.controllers, controller)
+	}
+	return m.controllers == nil
 }
 
 // groupOf returns the process's group for a controller, from the content of

@@ -21,7 +21,8 @@ type limit struct {
 func (g *Group) MemoryLimit() (bytes int64, file string) {
 	for _, l := range g.limits() {
 		if file == "" || l.bytes < bytes {
-			bytes, file = l.bytes, path.Join("/", l.dir, l.name)
+			bytes = l.bytes
+			file = path.Join("/", l.dir, l.name)
 		}
 	}
 	return bytes, file
@@ -59,6 +60,22 @@ func (g *Group) Memory() (total, available int64, err error) {
 		}
 	}
 	return total, available, nil
+}
+
+// OOMKills returns a count that rises each time the kernel kills a process of this group for
+// lack of memory. Without a memory controller it counts those of the whole machine.
+func (g *Group) OOMKills() int64 {
+	name := "memory.events"
+	if g.memory.v1 {
+		name = "memory.oom_control"
+	}
+	for _, dir := range g.memory.dirs {
+		if kills, ok := field(g.read(dir, name), "oom_kill"); ok {
+			return kills
+		}
+	}
+	kills, _ := field(g.read("proc", "vmstat"), "oom_kill")
+	return kills
 }
 
 // limits returns the memory limit of each group in the chain that has one.

@@ -19,6 +19,8 @@ const (
 
 	maxRange = 1 << 16 // SLURM's own limit on one range
 	maxText  = 1 << 20
+
+	separators = ", \t\r\n"
 )
 
 var errTooMany = fmt.Errorf("names more than %d hosts", MaxHosts)
@@ -54,40 +56,53 @@ func Parse(text string) (List, error) {
 	if len(text) > maxText {
 		return List{}, fmt.Errorf("is longer than %d bytes", maxText)
 	}
-	const separators = ", \t\r\n"
 	var l List
 	for {
-		if text = strings.TrimLeft(text, separators); text == "" {
+		text = strings.TrimLeft(text, separators)
+		if text == "" {
 			return l, nil
 		}
-		p := pattern{n: 1}
-		for {
-			end := strings.IndexAny(text, "[]"+separators)
-			if end < 0 {
-				end = len(text)
-			}
-			literal, rest := text[:end], text[end:]
-			if rest == "" || rest[0] != '[' && rest[0] != ']' {
-				p.suffix, text = literal, rest
-				break
-			}
-			ranges, after, closed := strings.Cut(rest[1:], "]")
-			if rest[0] == ']' || !closed {
-				return List{}, errors.New("has unbalanced brackets")
-			}
-			s, err := parseSet(literal, ranges)
-			if err != nil {
-				return List{}, err
-			}
-			if s.n > MaxHosts/p.n {
-				return List{}, errTooMany
-			}
-			p.sets, p.n, text = append(p.sets, s), p.n*s.n, after
+		p, rest, err := parsePattern(text)
+		if err != nil {
+			return List{}, err
 		}
-		if l.n += p.n; l.n > MaxHosts {
+		l.n += p.n
+		if l.n > MaxHosts {
 			return List{}, errTooMany
 		}
 		l.patterns = append(l.patterns, p)
+		text = rest
+	}
+}
+
+// parsePattern reads the pattern that text starts with, and returns the text after it.
+func parsePattern(text string) (p pattern, rest string, err error) {
+	p.n = 1
+	for {
+		end := strings.IndexAny(text, "[]"+separators)
+		if end < 0 {
+			end = len(text)
+		}
+		literal, rest := text[:end], text[end:]
+		atBracket := strings.HasPrefix(rest, "[") || strings.HasPrefix(rest, "]")
+		if !atBracket {
+			p.suffix = literal
+			return p, rest, nil
+		}
+		ranges, after, closed := strings.Cut(rest[1:], "]")
+		if rest[0] == ']' || !closed {
+			return p, "", errors.New("has unbalanced brackets")
+		}
+		s, err := parseSet(literal, ranges)
+		if err != nil {
+			return p, "", err
+		}
+		if s.n > MaxHosts/p.n {
+			return p, "", errTooMany
+		}
+		p.sets = append(p.sets, s)
+		p.n *= s.n
+		text = after
 	}
 }
 
@@ -107,7 +122,8 @@ func parseSet(prefix, ranges string) (set, error) {
 			return set{}, fmt.Errorf("has a range of more than %d hosts", maxRange)
 		}
 		n := int(last-first) + 1
-		if s.n += n; s.n > MaxHosts {
+		s.n += n
+		if s.n > MaxHosts {
 			return set{}, errTooMany
 		}
 		s.spans = append(s.spans, span{first, n, len(from)})

@@ -68,7 +68,8 @@ func Stat(pid int) (Info, bool) {
 
 // parseStat reads "pid (name) state ppid ...", where the name may hold anything.
 func parseStat(line []byte) (Info, bool) {
-	open, end := bytes.IndexByte(line, '('), bytes.LastIndexByte(line, ')')
+	open := bytes.IndexByte(line, '(')
+	end := bytes.LastIndexByte(line, ')')
 	if open < 0 || end < open {
 		return Info{}, false
 	}
@@ -76,7 +77,8 @@ func parseStat(line []byte) (Info, bool) {
 	if len(f) < 20 {
 		return Info{}, false
 	}
-	state, threads := f[0][0], number(f[17])
+	state := f[0][0]
+	threads := number(f[17])
 	return Info{
 		PID:     int(number(line[:open])),
 		Parent:  int(number(f[1])),
@@ -126,6 +128,13 @@ func environment(pid int) []string {
 func Owner(pid int) (uid int, ok bool) {
 	ids := field(read(pid, "status", nil), "Uid")
 	return int(number(ids)), len(ids) > 0
+}
+
+// PendingSignals returns the signals that were sent to a process and that it has blocked. Signal
+// N is bit N-1.
+func PendingSignals(pid int) uint64 {
+	mask, _ := strconv.ParseUint(string(bytes.TrimSpace(field(read(pid, "status", nil), "ShdPnd"))), 16, 64)
+	return mask
 }
 
 func numbered(dir string) []int {
@@ -213,7 +222,8 @@ func Memory(pids []int) (least, most int64, ok bool) {
 	for _, pid := range pids {
 		status := read(pid, "status", buf[:])
 		n := (number(field(status, "RssAnon")) + number(field(status, "RssShmem"))) << 10
-		least, most = max(least, n), most+n
+		least = max(least, n)
+		most += n
 	}
 	// Shares cost the kernel a walk of the page tables: ask only when they matter.
 	if most-least > max(4<<20, most/32) {

@@ -5,12 +5,15 @@ import (
 	"time"
 )
 
+// HasVariable reports whether a process started with the entry NAME=value in its environment.
+func HasVariable(pid int, entry string) bool { return slices.Contains(environment(pid), entry) }
+
 // WithVariable returns the live processes whose environment had the entry NAME=value when they
 // started, oldest first. Only the caller's own can be seen, unless it is root.
 func WithVariable(entry string) []Info {
 	var found []Info
 	for _, pid := range all() {
-		if !slices.Contains(environment(pid), entry) {
+		if !HasVariable(pid, entry) {
 			continue
 		}
 		if p, ok := Stat(pid); ok && !p.Zombie {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"slices"
 	"strings"
@@ -47,6 +48,50 @@ func TestEachSignalArrivesOnce(t *testing.T) {
 			s.send("exit\n")
 			s.expectStatus(7)
 		})
+	}
+}
+
+func TestASignalToTheGroupArrivesOnce(t *testing.T) {
+	needSenders(t)
+	for _, group := range []string{"", "own-group"} {
+		s := start(t, onPipes, `exec "$T" wrap "$T" probe 2 10 15 64 `+group)
+		_, wrapper := s.pids()
+		s.expect("[ready]", 1)
+		s.settle(wrapper) // and so the witness is there
+		for round := 1; round <= 6; round++ {
+			target := -wrapper
+			if round%3 == 0 {
+				target = wrapper
+			}
+			sigs := []syscall.Signal{syscall.SIGINT, syscall.SIGUSR1, syscall.SIGTERM}
+			for _, sig := range sigs {
+				check(t, syscall.Kill(target, sig))
+			}
+			for _, sig := range sigs {
+				s.expect(got(sig), round)
+			}
+			s.settle(wrapper)
+			for _, sig := range sigs {
+				s.expect(got(sig), round)
+			}
+		}
+	}
+}
+
+func TestLeftovers(t *testing.T) {
+	s := start(t, onPipes, `tail -f /dev/null & exec "$T" wrap sh -c 'sleep 1000 & until grep -q sleep /proc/$!/comm; do :; done'`)
+	s.expectStatus(0)
+	s.expect("[left sleep]", 1)
+	s.expect("[left ", 1)
+}
+
+func TestASecondCommandIgnoresWhatTheFirstDid(t *testing.T) {
+	needSenders(t)
+	s := start(t, onPipes, `trap '' HUP TSTP; AGAIN=1 exec "$T" wrap grep SigIgn /proc/self/status`)
+	s.expect("SigIgn", 2)
+	masks := regexp.MustCompile(`SigIgn:.*`).FindAllString(s.String(), -1)
+	if masks[0] != masks[1] {
+		t.Errorf("the commands have %q", masks)
 	}
 }
 

@@ -5,9 +5,8 @@
 // itself. This process stays as its parent and does three things:
 //
 //   - It passes on each signal that the command did not get as well. A signal
-//     from the terminal went to both, unless it came before the command existed
-//     or the command has left the group. Any other is passed on, so one that a
-//     process sent to the whole group arrives twice.
+//     from the terminal, or one sent to the whole group, went to both, unless it
+//     came before the command existed or the command has left the group.
 //   - It stops when the command stops for job control, so that the shell sees it,
 //     and only then: a command that ignores Ctrl-Z keeps running.
 //   - It reports the command's status as a shell would.
@@ -23,15 +22,22 @@ import (
 	"os/signal"
 	"slices"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/system/proc"
 )
 
 // A Process is a command that has started.
 type Process struct {
 	PID int
 
-	relay *Relay
+	ID proc.ID
+
+	relay     *Relay
+	witness   *witness  // nil if there is none
+	witnessed signalSet // sent to the whole group, and yet to arrive here
 
 	status    syscall.WaitStatus
 	ended     bool
@@ -45,11 +51,10 @@ type Process struct {
 var beforeFork = func() {}
 
 // Start starts the command. It inherits every descriptor that is not closed on
-// exec. The error is a [*StartError] or an [*Interrupt].
+// exec. The error is a [*StartError] or an [*Interrupt]. Another command may start
+// once this one has been waited for.
 func (r *Relay) Start(c Command, env []string) (*Process, error) {
-	signal.Notify(r.arrived, syscall.SIGCHLD)
-	r.catchUnlessIgnored(stops...)
-	r.catchUnlessIgnored(syscall.SIGCONT, syscall.SIGWINCH)
+	r.prepareForCommand()
 	p := &Process{relay: r}
 	var owed []syscall.Signal
 	for len(r.arrived) > 0 {
@@ -71,6 +76,7 @@ func (r *Relay) Start(c Command, env []string) (*Process, error) {
 	if err != nil {
 		return nil, err
 	}
+	p.ID = proc.Identify(p.PID)
 
 	// What has arrived by now may have come before the fork, so it is passed on
 	// whatever its origin. If the command did get it too, it had no handler yet.
@@ -78,7 +84,7 @@ func (r *Relay) Start(c Command, env []string) (*Process, error) {
 		owed = append(owed, (<-r.arrived).(syscall.Signal))
 	}
 	for _, sig := range r.traced {
-		if unseen(sig) && !slices.Contains(owed, sig) {
+		if unread(sig) && !slices.Contains(owed, sig) {
 			owed = append(owed, sig)
 		}
 	}
@@ -97,14 +103,19 @@ func (r *Relay) Start(c Command, env []string) (*Process, error) {
 // Wait relays signals until the command ends. It returns the status as a shell
 // gives it, which is 128+N for signal N, and that signal or 0.
 func (p *Process) Wait() (status int, by syscall.Signal) {
+	p.witness = startWitness()
 	for p.poll(); !p.ended; p.poll() {
 		if p.stopped != 0 && !p.suspended && p.followStop() {
 			continue
 		}
 		sig := (<-p.relay.arrived).(syscall.Signal)
-		if p.poll(); !p.ended && sig != syscall.SIGCHLD && !p.relay.dealtWith(sig) {
+		p.poll()
+		if !p.ended && sig != syscall.SIGCHLD && !p.relay.alreadyHandled(sig) {
 			p.pass(sig)
 		}
+	}
+	if p.witness != nil {
+		p.witness.stop()
 	}
 	// In the background under "stty tostop", a last message would raise it for ever.
 	signal.Ignore(syscall.SIGTTOU)
@@ -124,10 +135,15 @@ func (p *Process) poll() {
 		case err != nil || pid == 0:
 			return
 		case pid != p.PID:
+			ended := p.status.Exited() || p.status.Signaled()
+			if ended && p.witness != nil && pid == p.witness.pid {
+				p.witness = nil
+			}
 		case p.status.Exited() || p.status.Signaled():
 			p.ended = true
 		case p.status.Stopped():
-			p.stopped, p.suspended = p.status.StopSignal(), false
+			p.stopped = p.status.StopSignal()
+			p.suspended = false
 		default:
 			p.stopped, p.suspended = 0, false
 		}
@@ -148,14 +164,20 @@ func (p *Process) note(sig syscall.Signal) origin {
 
 // pass sends sig on unless the command has had it.
 func (p *Process) pass(sig syscall.Signal) {
+	sender := lastSender(sig)
 	from := p.note(sig)
 	group, err := syscall.Getpgid(p.PID)
-	apart := err == nil && group == p.PID // it has made a group of its own, as timeout(1) does
+	ownGroup := err == nil && group == p.PID // it has made a group of its own, as timeout(1) does
 	target := p.PID
+	if from == terminal {
+		p.sentToGroup(sig, 0) // so that the witness is clear for the next one
+	}
 	switch {
 	case from == own:
 		return
-	case from == terminal && !apart:
+	case from == sent && p.reachedCommand(sig, sender, ownGroup):
+		return
+	case from == terminal && !ownGroup:
 		return
 	case from == terminal:
 		target = -group
@@ -164,11 +186,59 @@ func (p *Process) pass(sig syscall.Signal) {
 		if !p.suspended {
 			return // fg or bg continued the whole group
 		}
-		if apart {
+		if ownGroup {
 			target = -group
 		}
 	}
 	_ = syscall.Kill(target, sig)
+}
+
+// How long a sender may take between signalling this process and the witness. SLURM's daemon
+// signals the processes of a task one by one.
+const (
+	senderTime = 20 * time.Millisecond
+	slurmTime  = time.Second
+)
+
+// reachedCommand reports whether the process sender, which sent sig here, sent it to the command too.
+func (p *Process) reachedCommand(sig syscall.Signal, sender int, ownGroup bool) bool {
+	if info, _ := proc.Stat(sender); info.Name == "slurmstepd" {
+		return p.sentToGroup(sig, slurmTime)
+	}
+	return p.sentToGroup(sig, senderTime) && !ownGroup
+}
+
+// sentToGroup reports whether the witness got sig too, or gets it within patience. Stopping and
+// continuing twice does no harm, so it is asked about fatal signals only.
+func (p *Process) sentToGroup(sig syscall.Signal, patience time.Duration) bool {
+	if p.witness == nil || !isFatal(sig) {
+		return false
+	}
+	deadline := time.Now().Add(patience)
+	for !p.witnessed.has(sig) && !p.witness.pending().has(sig) {
+		if time.Now().After(deadline) {
+			return false
+		}
+		time.Sleep(time.Millisecond)
+	}
+	if old := p.witness; old.pending().has(sig) {
+		p.witness = startWitness()
+		p.witnessed |= old.pending()
+		old.stop()
+	}
+	p.witnessed &^= setOf(sig)
+	return true
+}
+
+// Leftovers returns the processes that the command started and that still run, oldest first.
+// Call it after [Process.Wait]. Helpers that end with their parent get a moment to do so.
+func (p *Process) Leftovers() []proc.Info {
+	const moment = 100 * time.Millisecond
+	f := Target{Owner: proc.Self(), Child: p.ID}.family()
+	for deadline := time.Now().Add(moment); len(f.others()) > 0 && time.Now().Before(deadline); f.update() {
+		time.Sleep(moment / 20)
+	}
+	return f.others()
 }
 
 // followStop suspends this process if job control stopped the command, and
@@ -183,18 +253,18 @@ func (p *Process) followStop() bool {
 		return false
 	}
 	for _, stop := range stops {
-		if unseen(stop) { // passed on after the suspension, it would stop the command again
+		if unread(stop) { // passed on after the suspension, it would stop the command again
 			p.note(stop)
 		}
 	}
-	if p.resuming && unseen(syscall.SIGCONT) { // it ended the suspension before this one
+	if p.resuming && unread(syscall.SIGCONT) { // it ended the suspension before this one
 		p.note(syscall.SIGCONT)
 	}
 	p.suspended, p.stopAsked = true, 0
 	raiseIf(sig, func() bool {
 		p.poll()
 		p.resuming = p.suspended && !p.ended
-		return p.resuming && !unseen(syscall.SIGCONT)
+		return p.resuming && !unread(syscall.SIGCONT)
 	})
 	return true
 }

@@ -33,6 +33,18 @@ func byTerminal(sig syscall.Signal) bool {
 	return sig == syscall.SIGINT || sig == syscall.SIGQUIT || sig == syscall.SIGWINCH || slices.Contains(stops, sig)
 }
 
+// isFatal reports whether sig would end a command that set no handler.
+func isFatal(sig syscall.Signal) bool {
+	return slices.Contains(fatal, sig) || slices.Contains(faults, sig)
+}
+
+// A signalSet has bit N-1 for signal N, as the kernel's has.
+type signalSet uint64
+
+func setOf(sig syscall.Signal) signalSet { return 1 << (sig - 1) }
+
+func (s signalSet) has(sig syscall.Signal) bool { return s&setOf(sig) != 0 }
+
 // An origin says who raised a signal.
 type origin int
 
@@ -42,12 +54,13 @@ const (
 	own                    // this process, by a write to a closed pipe or past a size limit
 )
 
-// A Relay catches this process's signals for one command. Before the command
+// A Relay catches this process's signals for one command at a time. Before the command
 // starts, a fatal signal cancels it; afterwards, signals are passed on.
 type Relay struct {
 	arrived chan os.Signal
-	traced  []syscall.Signal // those for which [unseen] works
+	traced  []syscall.Signal // those for which [unread] works
 	ignored []syscall.Signal // inherited so, and left alone until the command has inherited them too
+	started bool             // a command has been started before
 	sentINT bool             // the last SIGINT came from a process, not from Ctrl-C
 }
 
@@ -59,6 +72,22 @@ func NewRelay() *Relay {
 		signal.Notify(r.arrived, sig)
 	}
 	return r
+}
+
+// prepareForCommand catches the signals of job control too, and leaves ignored for the command
+// to inherit those that this process inherited so.
+func (r *Relay) prepareForCommand() {
+	if !r.started {
+		r.started = true
+		signal.Notify(r.arrived, syscall.SIGCHLD)
+		r.catchUnlessIgnored(stops...)
+		r.catchUnlessIgnored(syscall.SIGCONT, syscall.SIGWINCH)
+		return
+	}
+	r.catch(syscall.SIGTTOU) // ignored since the last command ended
+	for _, sig := range r.ignored {
+		signal.Ignore(sig)
+	}
 }
 
 func (r *Relay) catchUnlessIgnored(sigs ...syscall.Signal) {
@@ -73,15 +102,15 @@ func (r *Relay) catchUnlessIgnored(sigs ...syscall.Signal) {
 
 func (r *Relay) catch(sig syscall.Signal) {
 	signal.Notify(r.arrived, sig)
-	if trace(sig) {
+	if trace(sig) && !slices.Contains(r.traced, sig) {
 		r.traced = append(r.traced, sig)
 	}
 }
 
-// dealtWith reports whether os/signal has delivered sig for an arrival that was
+// alreadyHandled reports whether os/signal has delivered sig for an arrival that was
 // noticed sooner.
-func (r *Relay) dealtWith(sig syscall.Signal) bool {
-	return slices.Contains(r.traced, sig) && !unseen(sig)
+func (r *Relay) alreadyHandled(sig syscall.Signal) bool {
+	return slices.Contains(r.traced, sig) && !unread(sig)
 }
 
 // An Interrupt is the error of a command that a signal cancelled before it started.
@@ -93,7 +122,7 @@ func (i *Interrupt) Error() string {
 
 // interrupt returns an [*Interrupt] if the arrival of sig cancels the command.
 func (r *Relay) interrupt(sig syscall.Signal) error {
-	if r.origin(sig) == own || !slices.Contains(fatal, sig) && !slices.Contains(faults, sig) {
+	if r.origin(sig) == own || !isFatal(sig) {
 		return nil
 	}
 	return &Interrupt{sig}
@@ -130,10 +159,15 @@ func Await[T any](r *Relay, work func(context.Context) (T, error)) (T, error) {
 			return o.value, cmp.Or(interrupt, o.err)
 		case <-patience:
 			return *new(T), interrupt
-		case sig := <-r.arrived:
-			if err := r.interrupt(sig.(syscall.Signal)); err != nil && interrupt == nil {
-				interrupt, patience = err, time.After(time.Second)
+		case arrival := <-r.arrived:
+			sig := arrival.(syscall.Signal)
+			if err := r.interrupt(sig); err != nil && interrupt == nil {
+				interrupt = err
+				patience = time.After(time.Second)
 				cancel()
+			}
+			if slices.Contains(stops, sig) { // caught since an earlier command
+				raiseIf(sig, func() bool { return true })
 			}
 		}
 	}
