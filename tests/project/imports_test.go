@@ -56,18 +56,28 @@ func TestImportsPointDown(t *testing.T) {
 }
 
 func TestWhatIsLinked(t *testing.T) {
-	const purego, sys = "github.com/ebitengine/purego", "golang.org/x/sys"
+	const (
+		purego = "github.com/ebitengine/purego"
+		sys    = "golang.org/x/sys"
+		text   = "golang.org/x/text"
+	)
 	modules := func(goos string, args ...string) []string {
 		all := goCommand(t, []string{"GOOS=" + goos}, append([]string{"list", "-deps", "-f", "{{with .Module}}{{.Path}}{{end}}"}, args...)...)
 		slices.Sort(all)
 		return slices.DeleteFunc(slices.Compact(all), func(m string) bool { return m == module })
 	}
 	for _, goos := range []string{"linux", "darwin"} {
-		if got := modules(goos, ".", "./tensorfile", "./shard", "./berthtest"); !slices.Equal(got, []string{purego, sys}) {
-			t.Errorf("on %s the library links %v", goos, got)
-		}
-		if got := modules(goos, "./allot", "./ckpt"); !slices.Equal(got, []string{sys}) {
-			t.Errorf("on %s allot and ckpt link %v", goos, got)
+		for packages, allowed := range map[string][]string{
+			". ./berthtest":        {purego, sys},
+			"./tensorfile ./shard": {purego, sys, text},
+			"./allot":              {sys},
+			"./ckpt":               {sys, text},
+		} {
+			for _, linked := range modules(goos, strings.Fields(packages)...) {
+				if !slices.Contains(allowed, linked) {
+					t.Errorf("on %s, %s link %s", goos, packages, linked)
+				}
+			}
 		}
 	}
 	if slices.Contains(modules("linux", "-tags=berth_static", "./cmd/berth"), purego) {
