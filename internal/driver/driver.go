@@ -8,6 +8,7 @@ package driver
 
 import (
 	"errors"
+	"fmt"
 
 	"github.com/berth/berth/internal/text/errtext"
 )
@@ -147,6 +148,14 @@ type Copier interface {
 // Strides describe Count runs of Width bytes. Run i starts at i*Src in the source and at
 // i*Dst in the destination, and both are at least Width.
 type Strides struct{ Width, Count, Dst, Src int64 }
+
+// Check returns an error unless a slice of n bytes holds every run at the given stride.
+func (s Strides) Check(n int, stride int64) error {
+	if s.Width > 0 && s.Count > 0 && (s.Count-1)*stride+s.Width > int64(n) {
+		return fmt.Errorf("%d runs of %d bytes, %d apart, do not fit in %d bytes", s.Count, s.Width, stride, n)
+	}
+	return nil
+}
 
 // A StridedCopier is a Context that copies many runs in one call. The copy is complete on
 // return, and no two runs overlap. Without it, or when it returns [errors.ErrUnsupported],

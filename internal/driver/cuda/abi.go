@@ -1,5 +1,7 @@
 package cuda
 
+import "unsafe"
+
 // The constants and layouts of cuda.h. A test compiles them against the header.
 
 // A status is a CUresult.
@@ -18,6 +20,7 @@ const (
 	notReady             status = 600
 	illegalAddress       status = 700
 	launchFailed         status = 719
+	notPermitted         status = 800
 	notSupported         status = 801
 	systemNotReady       status = 802
 	systemDriverMismatch status = 803
@@ -26,6 +29,12 @@ const (
 )
 
 const (
+	attributeMaxPitch      = 11
+	attributeComputeMode   = 20
+	computeProhibited      = 2
+	computeExclusive       = 3
+	memoryTypeHost         = 1
+	memoryTypeDevice       = 2
 	attributeIntegrated    = 18
 	attributeVirtualMemory = 102
 	defaultStream          = 0
@@ -50,4 +59,18 @@ type allocationProp struct {
 type accessDesc struct {
 	location memLocation
 	flags    int32
+}
+
+// A copyEnd is the source's or the destination's half of a CUDA_MEMCPY2D.
+type copyEnd struct {
+	x, y          int64
+	memoryType    int32
+	host          unsafe.Pointer
+	device, array uintptr
+	pitch         int64
+}
+
+type memcpy2D struct {
+	src, dst      copyEnd
+	width, height int64
 }

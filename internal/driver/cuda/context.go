@@ -50,6 +50,7 @@ func (p primary) within(fn func() error) error {
 type context struct {
 	primary
 	granularity int64 // 0 without virtual memory
+	maxPitch    int64 // the longest stride of a strided copy
 
 	life   sync.RWMutex // shared by every call, and taken whole by Close
 	closed bool
@@ -89,6 +90,7 @@ func (d *device) Open() (driver.Context, error) {
 	if c.granularity, err = c.findGranularity(); err != nil {
 		return nil, d.wrap(errors.Join(err, p.release()))
 	}
+	c.maxPitch, _ = c.lib.attribute(d.handle, attributeMaxPitch) // with 0, callers copy run by run
 	if c.granularity > 0 {
 		return mapper{c}, nil
 	}

@@ -3,6 +3,7 @@ package cuda
 import (
 	"reflect"
 	"testing"
+	"unsafe"
 
 	"github.com/berth/berth/internal/driver/cuda/headertest"
 )
@@ -51,6 +52,7 @@ func TestAgainstHeader(t *testing.T) {
 			"cuMemcpyHtoDAsync_v2":          "CUdeviceptr, const void *, size_t, CUstream",
 			"cuMemcpyDtoHAsync_v2":          "void *, CUdeviceptr, size_t, CUstream",
 			"cuMemcpyPeerAsync":             "CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, size_t, CUstream",
+			"cuMemcpy2DUnaligned_v2":        "const CUDA_MEMCPY2D *",
 			"cuMemsetD8_v2":                 "CUdeviceptr, unsigned char, size_t",
 			"cuStreamCreate":                "CUstream *, unsigned",
 			"cuStreamSynchronize":           "CUstream",
@@ -82,6 +84,21 @@ func TestAgainstHeader(t *testing.T) {
 
 			"CU_DEVICE_ATTRIBUTE_INTEGRATED":                          attributeIntegrated,
 			"CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED": attributeVirtualMemory,
+
+			"CUDA_ERROR_NOT_PERMITTED":               uint64(notPermitted),
+			"CU_DEVICE_ATTRIBUTE_MAX_PITCH":          attributeMaxPitch,
+			"CU_DEVICE_ATTRIBUTE_COMPUTE_MODE":       attributeComputeMode,
+			"CU_COMPUTEMODE_PROHIBITED":              computeProhibited,
+			"CU_COMPUTEMODE_EXCLUSIVE_PROCESS":       computeExclusive,
+			"CU_MEMORYTYPE_HOST":                     memoryTypeHost,
+			"CU_MEMORYTYPE_DEVICE":                   memoryTypeDevice,
+			"sizeof(CUDA_MEMCPY2D)":                  uint64(unsafe.Sizeof(memcpy2D{})),
+			"offsetof(CUDA_MEMCPY2D, srcMemoryType)": uint64(unsafe.Offsetof(copyEnd{}.memoryType)),
+			"offsetof(CUDA_MEMCPY2D, srcHost)":       uint64(unsafe.Offsetof(copyEnd{}.host)),
+			"offsetof(CUDA_MEMCPY2D, srcDevice)":     uint64(unsafe.Offsetof(copyEnd{}.device)),
+			"offsetof(CUDA_MEMCPY2D, srcPitch)":      uint64(unsafe.Offsetof(copyEnd{}.pitch)),
+			"offsetof(CUDA_MEMCPY2D, dstXInBytes)":   uint64(unsafe.Offsetof(memcpy2D{}.dst)),
+			"offsetof(CUDA_MEMCPY2D, WidthInBytes)":  uint64(unsafe.Offsetof(memcpy2D{}.width)),
 
 			"CU_STREAM_NON_BLOCKING":             streamNonBlocking,
 			"CU_EVENT_DISABLE_TIMING":            eventDisableTiming,

@@ -10,6 +10,7 @@
 package cuda
 
 import (
+	"errors"
 	"fmt"
 	"unsafe"
 
@@ -55,6 +56,13 @@ func (l library) name(s status) string {
 	return dl.GoString(name)
 }
 
+// attribute returns one of the numbers that describe a CUdevice.
+func (l library) attribute(handle, which uintptr) (int64, error) {
+	var value int32
+	err := l.call("cuDeviceGetAttribute", uintptr(unsafe.Pointer(&value)), which, handle)
+	return int64(value), err
+}
+
 // A callError is a failed call. In errors.Is it matches its status.
 type callError struct {
 	symbol string
@@ -74,7 +82,16 @@ func (e *callError) Unwrap() error { return e.status }
 
 func (s status) Error() string { return fmt.Sprintf("CUDA error %d", int32(s)) }
 
-func (s status) Is(target error) bool { return s == outOfMemory && target == driver.ErrOutOfMemory }
+// Is matches the statuses on which the layers above the driver act.
+func (s status) Is(target error) bool {
+	switch s {
+	case outOfMemory:
+		return target == driver.ErrOutOfMemory
+	case notSupported, notPermitted:
+		return target == errors.ErrUnsupported
+	}
+	return false
+}
 
 // advice says what a user can do about s.
 func (s status) advice() string {

@@ -30,6 +30,7 @@ func Checks() []Check {
 		{"out of memory", checkOutOfMemory},
 		{"zero", checkZero},
 		{"copy", checkCopy},
+		{"strided copy", checkStrided},
 		{"peer copy", checkPeerCopy},
 		{"host view", checkHostView},
 		{"map pages", checkMap},

@@ -34,7 +34,7 @@ func conform(t *testing.T, d driver.Device) {
 			t.Errorf("%s: %v", c.Name, err)
 		}
 	}
-	if got := strings.Join(skipped, ","); got != "peer copy,map pages,move pages,events,staging" {
+	if got := strings.Join(skipped, ","); got != "strided copy,peer copy,map pages,move pages,events,staging" {
 		t.Errorf("skipped %s", got)
 	}
 }
