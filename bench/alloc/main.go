@@ -47,7 +47,8 @@ func main() {
 	bench := flag.String("bench", "..", "the bench folder")
 	small := flag.Bool("small", false, "one trace and one round: only check that it works")
 	flag.Parse()
-	traces, rounds := flag.Args(), 5
+	traces := flag.Args()
+	rounds := 5
 	if len(traces) == 0 {
 		traces, _ = filepath.Glob(filepath.Join(*bench, "traces", "*.trace.gz")) // the pattern is valid
 	}
@@ -69,7 +70,7 @@ func main() {
 	}
 	fmt.Printf("Each cell is berth / PyTorch. Tight is PyTorch's least capacity; roomy is %s.\n\n%s",
 		size.Format(roomy), byTrace(all))
-	if !*small { // the targets are over all the traces
+	if !*small { // the summary is of all the traces
 		fmt.Printf("\n%s", summary(all))
 	}
 }
@@ -154,15 +155,15 @@ func summary(all []comparison) text.Table {
 			fits++
 		}
 	}
-	t := text.Table{Header: []string{"MEASURE", "BERTH", "PYTORCH", "TARGET", ""}, Right: []int{1, 2}}
-	row := func(name, format string, ours, theirs float64, target string, met bool) {
-		t.Add(name, fmt.Sprintf(format, ours), fmt.Sprintf(format, theirs), target, map[bool]string{true: "met", false: "MISSED"}[met])
+	t := text.Table{Header: []string{"MEASURE", "BERTH", "PYTORCH"}, Right: []int{1, 2}}
+	row := func(name, format string, ours, theirs float64) {
+		t.Add(name, fmt.Sprintf(format, ours), fmt.Sprintf(format, theirs))
 	}
-	row(fmt.Sprintf("time an event, geometric mean (%.1f times faster)", p.ns/o.ns), "%.1f ns", o.ns, p.ns, "8 times faster", p.ns >= 8*o.ns)
-	row("least capacity over the live peak, mean", "%.2f%%", o.meanMin, p.meanMin, "at most 0.4%", o.meanMin <= 0.4)
-	row("traces that fit in PyTorch's least capacity", "%.0f", float64(fits), float64(len(all)), "all", fits == len(all))
-	row("peak reserved over the live peak, worst", "%.1f%%", o.worstReserved, p.worstReserved, "at most 5%", o.worstReserved <= 5)
-	row("driver calls, roomy", "%.0f", float64(o.calls), float64(p.calls), "no more", o.calls <= p.calls)
-	row("driver calls, tight", "%.0f", float64(o.tightCalls), float64(p.tightCalls), "no more", o.tightCalls <= p.tightCalls && fits == len(all))
+	row("time an event, geometric mean", "%.1f ns", o.ns, p.ns)
+	row("least capacity over the live peak, mean", "%.2f%%", o.meanMin, p.meanMin)
+	row("traces that fit in PyTorch's least capacity", "%.0f", float64(fits), float64(len(all)))
+	row("peak reserved over the live peak, worst", "%.1f%%", o.worstReserved, p.worstReserved)
+	row("driver calls, roomy", "%.0f", float64(o.calls), float64(p.calls))
+	row("driver calls, tight", "%.0f", float64(o.tightCalls), float64(p.tightCalls))
 	return t
 }

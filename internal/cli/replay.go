@@ -173,7 +173,8 @@ func (a *app) replayOnDevice(t *trace.Trace, f *replayFlags) (*replayReport, err
 		return nil, err
 	}
 	report := newReplayReport(t, f.Options, pass)
-	report.Device, report.DeviceName = new(h.Device().String()), new(deviceName(h.Info()))
+	report.Device = new(h.Device().String())
+	report.DeviceName = new(deviceName(h.Info()))
 	report.TeardownCalls = new(h.Stats().DriverCalls - pass.DriverCalls)
 	return report, nil
 }

@@ -106,9 +106,11 @@ func (r *replayReport) table() string {
 	if r.Device != nil {
 		t.Add("device", *r.Device+", "+*r.DeviceName)
 	}
-	copies, reserved := "", overLivePeak(r.PeakReserved, r.PeakLive)
+	copies := ""
+	reserved := overLivePeak(r.PeakReserved, r.PeakLive)
 	if r.Threads > 1 {
-		copies, reserved = fmt.Sprintf(" in each of %d threads", r.Threads), size.Format(r.PeakReserved)
+		copies = fmt.Sprintf(" in each of %d threads", r.Threads)
+		reserved = size.Format(r.PeakReserved)
 	}
 	t.Add("events", strconv.Itoa(r.Events)+copies)
 	t.Add("peak live", size.Format(r.PeakLive)+copies)
@@ -119,11 +121,13 @@ func (r *replayReport) table() string {
 		t.Add("time an event", fmt.Sprintf("%.1f ns", *r.NsPerEvent))
 	}
 	if r.MinCapacity != nil {
-		t.Add("least capacity", fmt.Sprintf("%s, with %s", overLivePeak(*r.MinCapacity, r.PeakLive), text.Count(*r.DriverCallsAtMin, "driver call")))
+		calls := text.Count(*r.DriverCallsAtMin, "driver call")
+		t.Add("least capacity", overLivePeak(*r.MinCapacity, r.PeakLive)+", with "+calls)
 	}
 	switch full := r.OutOfMemory; {
 	case full != nil:
-		t.Add("result", fmt.Sprintf("out of memory at event %d: asked for %s with %s live", full.Event, size.Format(full.Requested), size.Format(full.Live)))
+		t.Add("result", fmt.Sprintf("out of memory at event %d: asked for %s with %s live",
+			full.Event, size.Format(full.Requested), size.Format(full.Live)))
 	case r.Capacity != nil:
 		t.Add("result", "fits in "+size.Format(*r.Capacity))
 	}
@@ -155,7 +159,8 @@ func (s *snapshotReport) sections(peakLive int64, lines int) []string {
 		state.Add(row.name, size.Format(row.bytes), percentOf(row.bytes, s.Reserved), row.meaning)
 	}
 	state.Add("largest gap", size.Format(s.LargestGap), "", "the largest cached block")
-	out := []string{fmt.Sprintf("PyTorch on GPU %d, at the snapshot:\n%s", s.GPU, state), lineTable("at the snapshot", s.Lines, lines)}
+	out := []string{fmt.Sprintf("PyTorch on GPU %d, at the snapshot:\n%s", s.GPU, state)}
+	out = append(out, lineTable("at the snapshot", s.Lines, lines))
 
 	var history text.Table
 	heading := "No history was recorded; for one, call torch.cuda.memory._record_memory_history() first.\n"
@@ -189,7 +194,8 @@ func lineTable(when string, lines []snapshotLine, n int) string {
 	for i, l := range lines {
 		total += l.Bytes
 		if i >= n {
-			restBytes, restBlocks = restBytes+l.Bytes, restBlocks+l.Blocks
+			restBytes += l.Bytes
+			restBlocks += l.Blocks
 		}
 	}
 	t := text.Table{Header: []string{"LIVE", "SHARE", "BLOCKS", "LINE"}, Right: []int{0, 1, 2}}
@@ -197,7 +203,8 @@ func lineTable(when string, lines []snapshotLine, n int) string {
 		t.Add(size.Format(l.Bytes), percentOf(l.Bytes, total), strconv.Itoa(l.Blocks), l.where())
 	}
 	if len(lines) > n {
-		t.Add(size.Format(restBytes), percentOf(restBytes, total), strconv.Itoa(restBlocks), "("+text.Count(len(lines)-n, "other line")+")")
+		rest := "(" + text.Count(len(lines)-n, "other line") + ")"
+		t.Add(size.Format(restBytes), percentOf(restBytes, total), strconv.Itoa(restBlocks), rest)
 	}
 	return fmt.Sprintf("Lines that held the most %s:\n%s", when, t)
 }

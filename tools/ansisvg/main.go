@@ -65,7 +65,8 @@ func (s *style) text(w *strings.Builder, text string, x, y int) {
 	for word := range strings.SplitSeq(text, " ") {
 		width := len([]rune(word)) * cellWidth
 		if word != "" {
-			fmt.Fprintf(w, "<text x=\"%d\" y=\"%d\" textLength=\"%d\" fill=%q%s>%s</text>\n", x, y+14, width, s.color, extra, html.EscapeString(word))
+			fmt.Fprintf(w, "<text x=\"%d\" y=\"%d\" textLength=\"%d\" fill=%q%s>%s</text>\n",
+				x, y+14, width, s.color, extra, html.EscapeString(word))
 		}
 		x += width + cellWidth
 	}
@@ -77,7 +78,8 @@ func (s *style) shape(w *strings.Builder, run []rune, x, y int) {
 	if opacity == 0 {
 		height, opacity = full*int(run[0]-'▁'+1)/8, 1
 	}
-	fmt.Fprintf(w, "<rect x=\"%d\" y=\"%d\" width=\"%d\" height=\"%d\" fill=%q opacity=\"%g\" shape-rendering=\"crispEdges\"/>\n", x, y+1+full-height, len(run)*cellWidth, height, s.color, opacity)
+	fmt.Fprintf(w, "<rect x=\"%d\" y=\"%d\" width=\"%d\" height=\"%d\" fill=%q opacity=\"%g\" shape-rendering=\"crispEdges\"/>\n",
+		x, y+1+full-height, len(run)*cellWidth, height, s.color, opacity)
 }
 
 func main() {
@@ -101,9 +103,11 @@ func main() {
 			}
 			x += len([]rune(m[0])) * cellWidth
 		}
-		width, y = max(width, x+margin), y+cellHeight
+		width = max(width, x+margin)
+		y += cellHeight
 	}
-	fmt.Printf(`<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %[1]d %[2]d" width="%[1]d" height="%[2]d" font-family="ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace" font-size="13.3">
+	fmt.Printf(`<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %[1]d %[2]d" width="%[1]d" height="%[2]d"
+ font-family="ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace" font-size="13.3">
 <title>%[3]s</title>
 <rect width="%[1]d" height="%[2]d" rx="8" fill="#1b1e24"/>
 <text x="%[4]d" y="20" text-anchor="middle" fill="#8a909b">%[3]s</text>

@@ -46,7 +46,8 @@ func draw(page string) (string, error) {
 	}
 	var b strings.Builder
 	height := topHeight + len(rows)*rowHeight
-	fmt.Fprintf(&b, `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" font-family="sans-serif" font-size="13" fill="#24292f">`+"\n", width, height)
+	fmt.Fprintf(&b, `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d"`, width, height)
+	b.WriteString(` font-family="sans-serif" font-size="13" fill="#24292f">` + "\n")
 	fmt.Fprintf(&b, `<rect width="%d" height="%d" rx="6" fill="#f6f8fa"/>`+"\n", width, height)
 	fmt.Fprintf(&b, `<text x="%d" y="24" fill="#57606a">Shorter is better. Each pair has its own scale.</text>`+"\n", margin)
 	for i, r := range rows {
@@ -60,7 +61,8 @@ func draw(page string) (string, error) {
 		y := topHeight + i*rowHeight + barHeight
 		fmt.Fprintf(&b, `<text x="%d" y="%d" font-weight="bold">%s</text>`+"\n", margin, y, html.EscapeString(r[1]))
 		for side, label := range []string{r[2] + ", berth", r[4] + ", " + r[6]} {
-			top, length := y+6+side*(barHeight+3), int(barWidth*values[side]/max(values[0], values[1]))
+			top := y + 6 + side*(barHeight+3)
+			length := int(barWidth * values[side] / max(values[0], values[1]))
 			fmt.Fprintf(&b, `<rect x="%d" y="%d" width="%d" height="%d" fill="%s"/><text x="%d" y="%d">%s</text>`+"\n",
 				margin, top, length, barHeight, []string{"#0969da", "#afb8c1"}[side],
 				margin+length+6, top+barHeight-2, html.EscapeString(strings.ReplaceAll(label, "`", "")))

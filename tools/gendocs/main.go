@@ -70,7 +70,8 @@ func subcommands(cmd *cobra.Command) []*cobra.Command {
 }
 
 func writePackage(dir string) error {
-	man, completions := filepath.Join(dir, "man"), filepath.Join(dir, "completions")
+	man := filepath.Join(dir, "man")
+	completions := filepath.Join(dir, "completions")
 	if err := errors.Join(os.MkdirAll(man, 0o755), os.MkdirAll(completions, 0o755)); err != nil {
 		return err
 	}

@@ -161,7 +161,8 @@ func (p *Pool) survey(r *request) {
 	r.total, r.free = unbounded, unbounded
 	if p.cfg.Memory != nil {
 		if total, free, err := p.cfg.Memory(); err == nil && total > 0 {
-			r.total, r.free = min(total, unbounded), min(free, unbounded)+p.stats.Reserved
+			r.total = min(total, unbounded)
+			r.free = min(free, unbounded) + p.stats.Reserved
 		}
 	}
 	if p.stats.Reserved > p.refusedAt {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sort"
 
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/memory/alloc/extent"
@@ -93,7 +94,8 @@ func (p *Pool) fill(a *arena, r *request, hole span, need int64) error {
 	end := hole.addr
 	for _, page := range p.loose {
 		a.pages[at] = mapping{end, page}
-		at, end = at+1, end+page.Size
+		at++
+		end += page.Size
 	}
 	p.loose = p.loose[:0]
 	a.held += end - hole.addr
@@ -138,7 +140,8 @@ func (p *Pool) supply(r *request, plan plan, block span) (moved int, err error) 
 		return 0, err
 	}
 	// Pages of the wrong size are traded for new ones. Those to keep go first.
-	kept, have := 0, int64(0)
+	kept := 0
+	var have int64
 	for i, page := range p.loose {
 		if have < plan.need && have+page.Size <= plan.most && (i < created || plan.keeps(page.Size)) {
 			p.loose[i], p.loose[kept] = p.loose[kept], page
@@ -196,7 +199,8 @@ func (p *Pool) unmapIdle(a *arena, want int64, block span, patience int) (got in
 			patience--
 		}
 		for to > first && got < want {
-			from, end := to-1, a.pages[to-1].end()
+			from := to - 1
+			end := a.pages[from].end()
 			for from > first && a.pages[from-1].end() == a.pages[from].addr && end-a.pages[from].addr < want-got {
 				from--
 			}
@@ -205,7 +209,8 @@ func (p *Pool) unmapIdle(a *arena, want int64, block span, patience int) (got in
 				return got, err
 			}
 			a.index.SetReady(ref, min(e.Ready, addr-e.Addr))
-			to, got = from, got+end-addr
+			to = from
+			got += end - addr
 		}
 	}
 	return got, nil
@@ -213,7 +218,8 @@ func (p *Pool) unmapIdle(a *arena, want int64, block span, patience int) (got in
 
 // pagesIn returns the bounds in a.pages of those that lie wholly inside s.
 func (a *arena) pagesIn(s span) (from, to int) {
-	from, to = a.pageAt(s.addr), a.pageAt(s.addr+s.size)
+	from = a.pageAt(s.addr)
+	to = a.pageAt(s.addr + s.size)
 	if to > from && a.pages[to-1].end() > s.addr+s.size {
 		to--
 	}
@@ -238,15 +244,7 @@ func (p *Pool) unmap(a *arena, from, to int) error {
 
 // pageAt returns the position of the first page at or past addr.
 func (a *arena) pageAt(addr int64) int {
-	lo, hi := 0, len(a.pages)
-	for lo < hi {
-		if mid := int(uint(lo+hi) / 2); a.pages[mid].addr < addr {
-			lo = mid + 1
-		} else {
-			hi = mid
-		}
-	}
-	return lo
+	return sort.Search(len(a.pages), func(i int) bool { return a.pages[i].addr >= addr })
 }
 
 func (p *Pool) looseBytes() int64 { return pageBytes(p.loose) }

@@ -49,7 +49,8 @@ func Plot(w io.Writer, title string, t *trace.Trace, o Options) error {
 	}
 	title = b.String()
 	b.Reset()
-	fmt.Fprintf(&b, `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %[1]d %[2]d" width="%[1]d" height="%[2]d" role="img" font-family="sans-serif" font-size="13" fill="#333">
+	fmt.Fprintf(&b, `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %[1]d %[2]d" width="%[1]d" height="%[2]d"
+ role="img" font-family="sans-serif" font-size="13" fill="#333">
 <title>Live and reserved memory: %[3]s</title>
 <rect width="100%%" height="100%%" fill="#fff"/>
 <text x="%[4]d" y="26" font-size="16" font-weight="bold">%[3]s</text>
@@ -76,7 +77,8 @@ func columns(t *trace.Trace) int { return min(len(t.Events), boxRight-boxLeft) }
 func sample(t *trace.Trace, o Options) ([]*curve, error) {
 	column := func(event int) int { return event * columns(t) / len(t.Events) }
 	live := &curve{label: "live", color: "#0072b2", filled: true}
-	sizes, now := make([]int64, t.Slots), int64(0)
+	sizes := make([]int64, t.Slots)
+	var now int64
 	for i, e := range t.Events {
 		now += max(e.Size, 0) - sizes[e.Slot]
 		sizes[e.Slot] = max(e.Size, 0)
@@ -145,8 +147,9 @@ func drawEventAxis(b *bytes.Buffer, events int) {
 	}
 	for n := 0; n <= events; n += step {
 		x := boxLeft + n*(boxRight-boxLeft)/max(events, 1)
-		fmt.Fprintf(b, "<path d=\"M%[1]d %[2]dv5\" stroke=\"#888\"/><text x=\"%[1]d\" y=\"%[3]d\" text-anchor=\"middle\">%[4]d</text>\n",
-			x, boxBottom, boxBottom+19, n)
+		fmt.Fprintf(b, `<path d="M%d %dv5" stroke="#888"/>`, x, boxBottom)
+		fmt.Fprintf(b, `<text x="%d" y="%d" text-anchor="middle">%d</text>`+"\n", x, boxBottom+19, n)
 	}
-	fmt.Fprintf(b, "<text x=\"%d\" y=\"%d\" text-anchor=\"middle\">time, in allocations and frees</text>\n", (boxLeft+boxRight)/2, boxBottom+40)
+	fmt.Fprintf(b, "<text x=\"%d\" y=\"%d\" text-anchor=\"middle\">time, in allocations and frees</text>\n",
+		(boxLeft+boxRight)/2, boxBottom+40)
 }

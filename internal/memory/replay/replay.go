@@ -86,7 +86,8 @@ func (r *Replay) play() (*Full, error) { return r.playWatched(nil) }
 
 // playWatched is play that calls watch, if it is not nil, after every event.
 func (r *Replay) playWatched(watch func(event int)) (*Full, error) {
-	pool, blocks := r.pool, make([]alloc.Block, r.trace.Slots)
+	pool := r.pool
+	blocks := make([]alloc.Block, r.trace.Slots)
 	defer func() {
 		for _, b := range blocks {
 			pool.Free(b)
@@ -120,7 +121,8 @@ func stopped(i int, e trace.Event, live int64, err, outOfMemory error) (*Full, e
 
 // together runs n copies of play at once.
 func together(n int, play func() (*Full, error)) (*Full, error) {
-	fulls, errs := make([]*Full, n), make([]error, n)
+	fulls := make([]*Full, n)
+	errs := make([]error, n)
 	var wg sync.WaitGroup
 	for i := 1; i < n; i++ {
 		wg.Go(func() { fulls[i], errs[i] = play() })

@@ -69,7 +69,8 @@ func (in *input) check() error {
 	case n > maxContent:
 		return fmt.Errorf("the input is longer than %s; record a shorter run", size.Format(maxContent))
 	case n > in.floor+contentPerGzip*in.used():
-		return fmt.Errorf("the file unpacks to over %d times its size, far more than recordings do; if you trust it, gunzip it first", contentPerGzip)
+		return fmt.Errorf("the file unpacks to over %d times its size, far more than recordings do; "+
+			"if you trust it, gunzip it first", contentPerGzip)
 	}
 	return nil
 }
@@ -113,7 +114,8 @@ type counter struct {
 
 func (c *counter) Read(p []byte) (int, error) {
 	n, err := c.r.Read(p)
-	if c.n += int64(n); c.check != nil {
+	c.n += int64(n)
+	if c.check != nil {
 		if err := c.check(); err != nil {
 			return 0, err
 		}

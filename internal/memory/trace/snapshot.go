@@ -148,7 +148,8 @@ func (g *gpuRecord) unrecorded() (before, after []entry) {
 }
 
 func (g *gpuRecord) trace() (*Trace, error) {
-	s, b := &g.snapshot, newBuilder()
+	s := &g.snapshot
+	b := newBuilder()
 	before, after := g.unrecorded()
 	s.Before = len(before)
 	held := s.Reserved
@@ -185,7 +186,8 @@ func (g *gpuRecord) trace() (*Trace, error) {
 		s.step(len(b.trace.Events), max(held, b.bytes))
 	}
 	s.PeakReserved = max(s.PeakReserved, s.Reserved)
-	s.Lines, s.PeakLines = group(g.live), linesAt(&b.trace, sites, b.peak)
+	s.Lines = group(g.live)
+	s.PeakLines = linesAt(&b.trace, sites, b.peak)
 	b.trace.Snapshot = s
 	return &b.trace, nil
 }

@@ -9,6 +9,7 @@ import (
 	"strconv"
 
 	"github.com/berth/berth/internal/text/size"
+	"github.com/berth/berth/internal/text/textfile"
 )
 
 // A text trace has one event a line, "a ID BYTES" or "f ID". Blank lines, and
@@ -18,7 +19,7 @@ const maxLine = 64 << 10
 
 func readText(r io.Reader) (*Trace, error) {
 	b := newBuilder()
-	lines := bufio.NewScanner(r)
+	lines := bufio.NewScanner(textfile.NewReader(r))
 	lines.Buffer(nil, maxLine)
 	lines.Split(scanLines)
 	number := 0
@@ -35,7 +36,8 @@ func readText(r io.Reader) (*Trace, error) {
 	}
 	switch err := lines.Err(); {
 	case errors.Is(err, bufio.ErrTooLong):
-		return nil, fmt.Errorf("line %d is longer than %s; this is neither a text trace nor a PyTorch snapshot", number+1, size.Format(maxLine))
+		return nil, fmt.Errorf("line %d is longer than %s; this is neither a text trace nor a PyTorch snapshot",
+			number+1, size.Format(maxLine))
 	case err != nil:
 		return nil, readError(err)
 	case len(b.trace.Events) == 0:
@@ -50,7 +52,9 @@ func scanLines(data []byte, atEOF bool) (int, []byte, error) {
 	switch {
 	case i < 0 && atEOF && len(data) > 0:
 		return len(data), data, nil
-	case i < 0 || data[i] == '\r' && i == len(data)-1 && !atEOF:
+	case i < 0:
+		return 0, nil, nil
+	case string(data[i:]) == "\r" && !atEOF: // an LF may follow
 		return 0, nil, nil
 	case bytes.HasPrefix(data[i:], []byte("\r\n")):
 		return i + 2, data[:i], nil

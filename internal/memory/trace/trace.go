@@ -71,12 +71,11 @@ func isPickle(head []byte) bool {
 	if len(head) >= 2 && head[0] == 0x80 && head[1] <= 5 {
 		return true
 	}
-	return slices.ContainsFunc([]string{"(dp", "(lp", "}q", "]q"}, func(start string) bool { return bytes.HasPrefix(head, []byte(start)) })
+	starts := []string{"(dp", "(lp", "}q", "]q"}
+	return slices.ContainsFunc(starts, func(start string) bool { return bytes.HasPrefix(head, []byte(start)) })
 }
 
 var foreign = []struct{ prefix, problem string }{
-	{"\xff\xfe", "the text is in UTF-16; save it as UTF-8"},
-	{"\xfe\xff", "the text is in UTF-16; save it as UTF-8"},
 	{"PK\x03\x04", "this is a zip archive, such as torch.save writes; write a snapshot with torch.cuda.memory._dump_snapshot"},
 	{"version https://git-lfs", "this is a Git LFS pointer; fetch the file itself with 'git lfs pull'"},
 	{"{", "this is JSON, not a trace or a snapshot; write a snapshot with torch.cuda.memory._dump_snapshot"},
@@ -115,8 +114,10 @@ func (b *builder) alloc(id uint64, n int64) error {
 	}
 	b.live[id] = e
 	b.trace.Events = append(b.trace.Events, e)
-	if b.bytes += n; b.bytes > b.trace.PeakLive {
-		b.trace.PeakLive, b.peak = b.bytes, len(b.trace.Events)
+	b.bytes += n
+	if b.bytes > b.trace.PeakLive {
+		b.trace.PeakLive = b.bytes
+		b.peak = len(b.trace.Events)
 	}
 	return nil
 }

@@ -60,7 +60,6 @@ func TestBadTextNamesTheCause(t *testing.T) {
 		"a 1 17592186044417\n":      "outside 0 to 16.0 TiB",
 		"a 1 5\na 1 5\n":            "line 2: ID 1 is already live",
 		"a 1 5\nf 1\nf 1\n":         "line 3: ID 1 is not live",
-		"\xff\xfea\x00":             "UTF-16",
 		"h\x10\x00\x00{}":           "binary data",
 		"<!DOCTYPE html>":           "HTML",
 		`{"traceEvents": []}`:       "JSON",
@@ -111,4 +110,12 @@ func FuzzText(f *testing.F) {
 			checkValid(t, tr)
 		}
 	})
+}
+
+func TestTextInUTF16(t *testing.T) {
+	for _, text := range []string{"\xff\xfea\x00 \x001\x00 \x005\x00\r\x00\n\x00", "\xfe\xff\x00a\x00 \x001\x00 \x005"} {
+		if got, err := Read(strings.NewReader(text), AnyGPU); err != nil || got.PeakLive != 5 {
+			t.Errorf("%q gave %+v, %v", text, got, err)
+		}
+	}
 }

@@ -45,9 +45,11 @@ func readSnapshot(in *input, gpu int) (*Trace, error) {
 	case err != nil:
 		return nil, fmt.Errorf("not a readable PyTorch memory snapshot: %w", err)
 	}
-	segments, traces := v, any(nil)
+	segments := v
+	var traces any
 	if top, ok := v.(*pickle.Dict); ok {
-		segments, traces = top.Get("segments"), top.Get("device_traces")
+		segments = top.Get("segments")
+		traces = top.Get("device_traces")
 	}
 	if _, ok := segments.(*pickle.List); !ok {
 		return nil, errNotSnapshot
@@ -137,7 +139,8 @@ const maxAddr = 1 << 62
 func (u *unpickler) segment(d *pickle.Dict) {
 	g := u.gpu(int(u.numberOr(d, "device", maxGPUs, 0)))
 	s := &g.snapshot
-	start, total := u.number(d, "address", maxAddr), u.number(d, "total_size", MaxRequest)
+	start := u.number(d, "address", maxAddr)
+	total := u.number(d, "total_size", MaxRequest)
 	// A fixed segment goes back whole, an expandable one a page at a time.
 	unit := max(total, 1)
 	if d.Get("is_expandable") == true {
@@ -160,7 +163,8 @@ func (u *unpickler) segment(d *pickle.Dict) {
 		}
 		offset += n
 	}
-	if s.Reserved += total; s.Reserved > maxLive {
+	s.Reserved += total
+	if s.Reserved > maxLive {
 		u.fail("its segments add up to more than %s", size.Format(maxLive))
 	}
 	if offset != total {
@@ -170,10 +174,12 @@ func (u *unpickler) segment(d *pickle.Dict) {
 
 // block takes in a block of n bytes that is not free.
 func (u *unpickler) block(g *gpuRecord, b *pickle.Dict, addr, n int64) {
-	frames, requested := b.Get("frames"), n
+	frames := b.Get("frames")
+	requested := n
 	if history, ok := b.Get("history").(*pickle.List); ok && len(history.Items) > 0 {
 		h := u.record(history.Items[0], "a block's history")
-		frames, requested = h.Get("frames"), u.numberOr(h, "real_size", n, n)
+		frames = h.Get("frames")
+		requested = u.numberOr(h, "real_size", n, n)
 	}
 	requested = u.numberOr(b, "requested_size", n, requested)
 	e := entry{addr: uint64(u.numberOr(b, "address", maxAddr, addr)), size: requested, site: u.site(frames)}
@@ -206,7 +212,8 @@ func (u *unpickler) event(gpu int, d *pickle.Dict) {
 	default:
 		return
 	}
-	e.addr, e.size = uint64(u.number(d, "addr", maxAddr)), sign*u.number(d, "size", MaxRequest)
+	e.addr = uint64(u.number(d, "addr", maxAddr))
+	e.size = sign * u.number(d, "size", MaxRequest)
 	g := u.gpu(gpu)
 	g.history = append(g.history, e)
 }
@@ -233,7 +240,8 @@ func charge(stack []any) *Site {
 		frame := asRecord(v)
 		file := name(frame, "filename")
 		owner := ownerOf(file)
-		if owner == notPython || owner == inTorch && torch != nil || owner == inLibrary && library != nil {
+		haveInner := (owner == inTorch && torch != nil) || (owner == inLibrary && library != nil)
+		if owner == notPython || haveInner {
 			continue
 		}
 		line, _ := frame.Get("line").(int64)

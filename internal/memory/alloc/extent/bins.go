@@ -75,10 +75,10 @@ func (bs *bins) above(b uint16) Ref {
 
 // closest returns the best fit among the first few of the list that starts at r.
 func closest(nodes []node, r Ref, size int64) (best Ref) {
-	least, lowest := int64(math.MaxInt64), int64(0)
+	var least, lowest int64 = math.MaxInt64, 0
 	for left := searchDepth; r != 0 && left > 0; left-- {
 		n := &nodes[r]
-		if n.size >= size && (n.size < least || n.size == least && n.addr < lowest) {
+		if n.size >= size && (n.size < least || (n.size == least && n.addr < lowest)) {
 			best, least, lowest = r, n.size, n.addr
 		}
 		r = n.down
