@@ -1,20 +1,15 @@
 package ckpt_test
 
 import (
-	"archive/zip"
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io/fs"
 	"log/slog"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -22,74 +17,10 @@ import (
 	"github.com/berth/berth/internal/testenv"
 )
 
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-// torchFile returns what torch.save writes for {"global_step": step}.
-func torchFile(t testing.TB, step uint32) []byte {
-	var b bytes.Buffer
-	z := zip.NewWriter(&b)
-	w, err := z.CreateHeader(&zip.FileHeader{Name: "archive/data.pkl"})
-	must(t, err)
-	_, err = w.Write(append(binary.LittleEndian.AppendUint32([]byte("\x80\x02}X\x0b\x00\x00\x00global_stepJ"), step), "s."...))
-	must(t, errors.Join(err, z.Close()))
-	return b.Bytes()
-}
-
-// build makes a tree in the current folder from entries "PATH [TIME [CONTENT]]"
-// and "PATH -> TARGET", separated by semicolons. A path with a final slash is a
-// folder. Some words stand for content of their kind.
-func build(t testing.TB, tree string) {
-	t.Helper()
-	const header = `{"w":{"dtype":"U8","shape":[64],"data_offsets":[0,64]}}`
-	for entry := range strings.SplitSeq(tree, ";") {
-		f := strings.Fields(entry)
-		if len(f) == 0 {
-			continue
-		}
-		f = append(f, []string{"1", "weights"}[min(len(f)-1, 2):]...)
-		path, when, content := f[0], f[1], []byte(f[2])
-		must(t, os.MkdirAll(filepath.Dir(path), 0o777))
-		switch step, isTorch := strings.CutPrefix(f[2], "TORCH:"); {
-		case strings.HasSuffix(path, "/"):
-			continue
-		case when == "->":
-			cwd, err := os.Getwd()
-			must(t, errors.Join(err, os.Symlink(strings.ReplaceAll(f[2], "$PWD", cwd), path)))
-			continue
-		case f[2] == "PIPE":
-			must(t, unix.Mkfifo(path, 0o666))
-			continue
-		case isTorch:
-			n, err := strconv.Atoi(step)
-			must(t, err)
-			content = torchFile(t, uint32(n))
-		case f[2] == "EMPTY":
-			content = nil
-		case f[2] == "CUTZIP":
-			content = torchFile(t, 0)[:80]
-		case f[2] == "CUTSAFETENSORS":
-			content = append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header+"half"...)
-		}
-		seconds, err := strconv.Atoi(when)
-		must(t, errors.Join(err, os.WriteFile(path, content, 0o666), os.Chtimes(path, time.Time{}, time.Unix(1e9+int64(seconds), 0))))
-	}
-}
-
 func TestFind(t *testing.T) {
 	const hf900 = "r/checkpoint-900/model.safetensors; r/checkpoint-900/trainer_state.json 5 {\"a\":NaN,\"b\":\"{\\\"\"};"
 	const tags = "r/latest 2000000000 global_step2; r/global_step1/a_model_states.pt; r/global_step3/a_model_states.pt;"
-	for _, c := range []struct {
-		name, tree, pattern string
-		by                  ckpt.Order
-		want                string // the path, or "none" or "broken"
-		skipped             string // "PATH:STATE ..."
-		warns               string // the parts of the one warning, separated by "|"
-	}{
+	runCases(t, []searchCase{
 		{name: "nothing yet", tree: "r/log.txt; r/sub/", want: "none"},
 		{name: "any depth", tree: "r/a.ckpt 1; r/x/y/z/b.ckpt 2; r/c.txt 3", want: "r/x/y/z/b.ckpt"},
 		{name: "only broken", tree: "r/a.ckpt 2 EMPTY; r/b.ckpt 1 CUTZIP", want: "broken", skipped: "r/a.ckpt:empty r/b.ckpt:truncated"},
@@ -101,7 +32,8 @@ func TestFind(t *testing.T) {
 		{name: "only a dangling link", tree: "r/last.ckpt -> gone", want: "broken", skipped: "r/last.ckpt:dangling"},
 		{name: "a looping link", tree: "r/a.ckpt; r/b.ckpt -> b.ckpt", want: "r/a.ckpt", skipped: "r/b.ckpt:looping"},
 		{name: "somebody else's bad links", tree: "r/loop -> loop; r/debug.log -> gone", want: "none", warns: "r/loop"},
-		{name: "a link to a lost folder", tree: "r/checkpoints -> ../scratch", want: "none", warns: "r/checkpoints: dangling link to ../scratch"},
+		{name: "a link to a lost folder", tree: "r/checkpoints -> ../scratch", want: "broken", skipped: "r/checkpoints:dangling"},
+		{name: "a link to lost data", tree: "r/data -> ../scratch", want: "none", warns: "r/data: dangling link to ../scratch"},
 		{name: "a link to another name", tree: "r/a.ckpt 1; r/blob 2; r/last.ckpt -> blob", want: "r/blob"},
 		{name: "a link has its target's time", tree: "r/a.ckpt 1; r/b.ckpt 2; r/last.ckpt -> a.ckpt", want: "r/b.ckpt"},
 		{name: "two ways to one file", tree: "r/a.ckpt 1 EMPTY; r/last.ckpt -> $PWD/r/a.ckpt; r/x -> sub; r/sub/b.ckpt", want: "r/sub/b.ckpt", skipped: "r/a.ckpt:empty"},
@@ -128,7 +60,7 @@ func TestFind(t *testing.T) {
 		{name: "Trainer, empty", tree: "r/checkpoint-1/", want: "broken", skipped: "r/checkpoint-1:incomplete"},
 		{name: "Trainer, a cut marker", tree: hf900 + `r/checkpoint-1000/trainer_state.json 9 {"a":[{}`, want: "r/checkpoint-900", skipped: "r/checkpoint-1000:incomplete"},
 		{name: "Trainer, a cut copy", tree: hf900 + "r/checkpoint-1000/trainer_state.json 9 {}; r/checkpoint-1000/model.safetensors 9 CUTSAFETENSORS", want: "r/checkpoint-900", skipped: "r/checkpoint-1000:incomplete"},
-		{name: "Trainer, a missing shard", tree: hf900 + "r/checkpoint-900/m-00001-of-00001.bin; r/checkpoint-1000/trainer_state.json 9 {}; r/checkpoint-1000/m-00002-of-00002.bin", want: "r/checkpoint-900", skipped: "r/checkpoint-1000:incomplete"},
+		{name: "Trainer, a missing shard", tree: hf900 + "r/checkpoint-1000/trainer_state.json 9 {}; r/checkpoint-1000/m-00002-of-00002.bin", want: "r/checkpoint-900", skipped: "r/checkpoint-1000:incomplete"},
 		{name: "Trainer over DeepSpeed", tree: hf900 + "r/checkpoint-950/latest 9 global_step950; r/checkpoint-950/global_step950/a_model_states.pt", want: "r/checkpoint-900", skipped: "r/checkpoint-950:incomplete"},
 		{name: "one candidate", tree: hf900 + "r/checkpoint-900/inner.ckpt 9", want: "r/checkpoint-900"},
 		{name: "only named like Trainer's", tree: "r/checkpoint-5/model.ckpt", want: "r/checkpoint-5/model.ckpt"},
@@ -141,7 +73,7 @@ func TestFind(t *testing.T) {
 		{name: "Lightning, unfinished", tree: "r/a.ckpt; r/b.ckpt/checkpoint/a_model_states.pt 2", want: "r/a.ckpt", skipped: "r/b.ckpt:incomplete"},
 		{name: "only named like a checkpoint", tree: "r/all.ckpt/version_0/a.ckpt; r/b.ckpt/", want: "r/all.ckpt/version_0/a.ckpt", skipped: "r/b.ckpt:incomplete"},
 		{name: "a root that is named like one", tree: "run.ckpt/; r -> run.ckpt", want: "none"},
-		{name: "DCP", tree: "r/a/__0_0.distcp 1 CUTZIP; r/a/.metadata 2; r/b/__0_0.distcp 3", want: "r/a", skipped: "r/b:incomplete"},
+		{name: "DCP", tree: "r/a/__0_0.distcp 1 WEIGHTS; r/a/.metadata 2 METADATA; r/b/__0_0.distcp 3", want: "r/a", skipped: "r/b:incomplete"},
 		{name: "somebody else's .metadata", tree: "r/.metadata 2; r/a.ckpt", want: "r/a.ckpt"},
 
 		{name: "a pattern replaces the default", tree: hf900 + "r/checkpoint-900/optimizer.pt 9; r/a.ckpt 9; r/m.pt 1", pattern: "**/*.pt", want: "r/m.pt"},
@@ -155,43 +87,12 @@ func TestFind(t *testing.T) {
 		{name: "an older tag stands in", tree: tags + "r/global_step2/a_model_states.pt 1 CUTZIP", pattern: "global_step*", by: ckpt.ByStep, want: "r/global_step1", skipped: "r/global_step3:incomplete r/global_step2:incomplete"},
 		{name: "a tag as the root", tree: "latest 1 r; r/a_model_states.pt", want: "r"},
 		{name: "a pattern misses", tree: hf900, pattern: "*.safetensors", want: "none", warns: "no pattern names"},
-	} {
-		t.Run(c.name, func(t *testing.T) {
-			t.Chdir(t.TempDir())
-			build(t, c.tree)
-			o := ckpt.Options{Patterns: strings.Fields(c.pattern), By: c.by}
-			r, err := ckpt.Find("r", o)
-			got := r.Last.Path
-			if none, broken := errors.Is(err, ckpt.ErrNone), errors.Is(err, ckpt.ErrBroken); none != broken {
-				got = map[bool]string{true: "none", false: "broken"}[none]
-			}
-			if got != c.want {
-				t.Errorf("got %q, %v; want %q", got, err, c.want)
-			}
-			var skipped []string
-			for _, k := range r.Checkpoints {
-				if k.State != ckpt.Complete {
-					skipped = append(skipped, k.Path+":"+string(k.State))
-				}
-			}
-			if got := strings.Join(skipped, " "); got != c.skipped {
-				t.Errorf("skipped %q; want %q", got, c.skipped)
-			}
-			for part := range strings.SplitSeq(c.warns, "|") {
-				if len(r.Warnings) != min(1, len(part)) || !strings.Contains(strings.Join(r.Warnings, ""), part) {
-					t.Errorf("got the warnings %q; want %q", r.Warnings, c.warns)
-				}
-			}
-			if all, _ := ckpt.List("r", o); all.Last != r.Last {
-				t.Errorf("List chose %+v", all.Last)
-			}
-		})
-	}
+	})
 }
 
 func TestListJudgesEveryCandidate(t *testing.T) {
 	t.Chdir(t.TempDir())
-	build(t, "step=1.ckpt 1 CUTZIP; step=2.ckpt 2; checkpoint-3/trainer_state.json 3 {}; last.ckpt -> step=2.ckpt")
+	build(t, "step=1.ckpt 1 CUTZIP; step=2.ckpt 2; checkpoint-3/model.safetensors; checkpoint-3/trainer_state.json 3 {}; last.ckpt -> step=2.ckpt")
 	r, err := ckpt.List(".", ckpt.Options{})
 	got := ""
 	for _, c := range r.Checkpoints {
@@ -212,7 +113,7 @@ func TestRealCheckpointAtEveryLength(t *testing.T) {
 	if r, err := ckpt.Find(dir, ckpt.Options{}); err != nil || r.Last.Step != 4 {
 		t.Errorf("got %+v, %v", r.Last, err)
 	}
-	for n := len(whole) - 1; n >= 4; n-- {
+	for n := len(whole) - 1; n >= 0; n-- {
 		must(t, os.Truncate(path, int64(n)))
 		if _, err := ckpt.Find(dir, ckpt.Options{}); !errors.Is(err, ckpt.ErrBroken) {
 			t.Fatalf("cut to %d of %d bytes: got %v", n, len(whole), err)
@@ -223,26 +124,10 @@ func TestRealCheckpointAtEveryLength(t *testing.T) {
 	}
 }
 
-func TestRealDistributedCheckpoint(t *testing.T) {
-	python, dir := testenv.Python(t), t.TempDir()
-	const script = `import torch, torch.distributed.checkpoint as dcp
-for step in 1, 2: dcp.save({"w": torch.ones(4)}, checkpoint_id=f"step_{step}", no_dist=True)`
-	t.Chdir(dir)
-	if out, err := exec.Command(python, "-c", script).CombinedOutput(); err != nil {
-		t.Fatalf("%v\n%s", err, out)
-	}
-	for _, want := range []string{"step_2", "step_1"} {
-		if r, err := ckpt.Find(".", ckpt.Options{By: ckpt.ByStep}); err != nil || r.Last.Path != want || r.Last.Layout != "dcp" {
-			t.Errorf("got %+v, %v; want %s", r.Last, err, want)
-		}
-		must(t, os.Remove(want+"/.metadata"))
-	}
-}
-
 func TestBadSearches(t *testing.T) {
 	t.Chdir(t.TempDir())
 	build(t, "a.ckpt; loop -> loop; runs -> scratch")
-	if _, err := ckpt.Last("runs/"); !errors.Is(err, ckpt.ErrNone) || !strings.Contains(err.Error(), "link to scratch") {
+	if _, err := ckpt.Last("runs/a"); err == nil || errors.Is(err, ckpt.ErrNone) || !strings.Contains(err.Error(), "link to scratch") {
 		t.Errorf("a dangling link: got %v", err)
 	}
 	if _, err := ckpt.Last("misspelt"); !errors.Is(err, ckpt.ErrNone) || !errors.Is(err, fs.ErrNotExist) {

@@ -1,7 +1,7 @@
 package ckpt
 
 import (
-	"bufio"
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -11,268 +11,296 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"syscall"
 
-	"github.com/berth/berth/ckpt/internal/dirscan"
+	"github.com/berth/berth/internal/text/textfile"
 )
 
-// A folder checkpoint is many files, of which its writer leaves one, the marker,
-// for last. The marker says that the rest is there, and its time is the
-// checkpoint's: overwriting files leaves the folder's own time alone.
+// A folder checkpoint is many files. Most writers leave one of them, the marker,
+// for last. It says that the save came to its end, and its time is the checkpoint's:
+// overwriting files leaves the folder's own time alone.
+//
+// DeepSpeed and Megatron save each step in a subfolder, and then write its name in
+// a file beside it, the tracker. They resume from the folder that holds the tracker.
 
-type layout uint8
+// A layout is a framework's way to fill a folder. Its value is shown to users.
+type layout string
 
 const (
-	plainFile layout = iota
-	huggingFace
-	deepSpeed
-	lightning
-	dcp
-	unknownFolder
+	noLayout    layout = ""
+	plainFile   layout = "file"
+	huggingFace layout = "huggingface"
+	accelerate  layout = "accelerate"
+	peft        layout = "peft"
+	deepSpeed   layout = "deepspeed"
+	megatron    layout = "megatron"
+	lightning   layout = "lightning"
+	dcp         layout = "dcp"
+	orbax       layout = "orbax"
+	otherFolder layout = "folder"
 )
 
-var layoutNames = [...]string{"file", "huggingface", "deepspeed", "lightning", "dcp", "folder"}
-
-var markers = [...]string{
-	huggingFace: "trainer_state.json",
-	deepSpeed:   "latest", // holds the name of the subfolder with the states
-	lightning:   "meta.pt",
-	dcp:         ".metadata",
-}
+const (
+	trainerMarker    = "trainer_state.json"
+	lightningMarker  = "meta.pt"
+	dcpMarker        = ".metadata"
+	orbaxMarker      = "_CHECKPOINT_METADATA"
+	adapterConfig    = "adapter_config.json"
+	deepSpeedTracker = "latest"
+	megatronTracker  = "latest_checkpointed_iteration.txt" // verl writes it too
+)
 
 // signs are what the names in a folder say about its layout.
-type signs struct {
-	trainerState, latest, meta, metadata bool // the markers
-	trainer                              bool // a file that Trainer writes early
-	shards                               bool // of torch.distributed.checkpoint
-	states                               bool // of DeepSpeed
-	checkpoints                          bool // entries with the default suffix
-	matches                              bool // files that match a pattern
+type signs uint32
+
+const (
+	trainerState   signs = 1 << iota // Trainer's marker
+	trainerArgs                      // written right after Trainer's weights
+	trainerRandom                    // rng_state.pth
+	pretrainedFile                   // what save_pretrained writes
+	adapterFile                      // what it writes for PEFT
+	randomStates                     // accelerate's marker
+	optimizerBin                     // accelerate's optimizer
+	optimizerFile                    // any optimizer
+	tensorFile                       // any other file with a tensor's extension
+	ckptEntry                        // a file or folder named *.ckpt
+	lightningMeta
+	dcpMetadata
+	dcpShard
+	orbaxFile
+	deepSpeedLatest
+	deepSpeedStates
+	megatronLatest
+	rankFolder // mp_rank_00
+)
+
+// has reports whether s has any of the given signs.
+func (s signs) has(wanted signs) bool { return s&wanted != 0 }
+
+var signsByName = map[string]signs{
+	trainerMarker:       trainerState,
+	"training_args.bin": trainerArgs,
+	"config.json":       pretrainedFile,
+	adapterConfig:       pretrainedFile | adapterFile,
+	"optimizer.bin":     optimizerFile | optimizerBin,
+	lightningMarker:     lightningMeta,
+	dcpMarker:           dcpMetadata,
+	"__0" + dcpMarker:   dcpMetadata,
+	orbaxMarker:         orbaxFile,
+	"_METADATA":         orbaxFile,
+	"manifest.ocdbt":    orbaxFile,
+	deepSpeedTracker:    deepSpeedLatest,
+	megatronTracker:     megatronLatest,
 }
 
-func (s *signs) note(e dirscan.Entry) {
-	switch name := e.Name(); {
-	case strings.HasSuffix(name, defaultSuffix):
-		s.checkpoints = true
-	case e.Type == dirscan.Folder:
-	case name == markers[huggingFace]:
-		s.trainerState = true
-	case name == markers[deepSpeed]:
-		s.latest = true
-	case name == markers[lightning]:
-		s.meta = true
-	case name == markers[dcp]:
-		s.metadata = true
-	case name == "config.json", name == "training_args.bin", strings.HasSuffix(name, ".safetensors"),
-		strings.HasPrefix(name, "pytorch_model"), strings.HasPrefix(name, "adapter_"):
-		s.trainer = true
+func signsOf(name string, isDir bool) signs {
+	switch {
+	case strings.HasSuffix(name, ckptSuffix) && strings.HasPrefix(name, "optim"):
+		return ckptEntry | optimizerFile
+	case strings.HasSuffix(name, ckptSuffix):
+		return ckptEntry
+	case isDir && strings.HasPrefix(name, "mp_rank_"):
+		return rankFolder
+	case isDir || isLitter(name):
+		return 0
+	}
+	if s, ok := signsByName[name]; ok {
+		return s
+	}
+	switch {
+	case !isTensorName(name):
+		return 0
 	case strings.HasSuffix(name, ".distcp"):
-		s.shards = true
-	case isStates(name):
-		s.states = true
+		return dcpShard
+	case strings.HasSuffix(name, "_model_states.pt"), strings.HasSuffix(name, "_optim_states.pt"):
+		return deepSpeedStates
+	case strings.HasPrefix(name, "random_states_"):
+		return randomStates
+	case strings.HasPrefix(name, "rng_state"):
+		return trainerRandom
+	case isOptimizerName(name):
+		return optimizerFile
+	case strings.HasPrefix(name, "adapter_model."):
+		return tensorFile | pretrainedFile | adapterFile
+	case strings.HasPrefix(name, "pytorch_model"), strings.HasSuffix(name, ".safetensors"):
+		return tensorFile | pretrainedFile
 	}
+	return tensorFile
 }
 
-func isStates(name string) bool { return strings.HasSuffix(name, "_model_states.pt") }
-
-// classify returns the candidate that the folder at path is, or nil if it is an
-// ordinary folder. named says that it, or a link to it, matches a pattern.
-func classify(path string, s signs, named bool) *candidate {
-	name := filepath.Base(path)
-	suffixed := strings.HasSuffix(name, defaultSuffix)
-	step, numbered := strings.CutPrefix(name, "checkpoint-")
-	numbered = numbered && step != "" && strings.Trim(step, "0123456789") == ""
-	tag := ""
-	if s.latest {
-		tag = readTag(path)
+// layoutOf returns the framework that wrote f, by the names in it. For a folder with
+// a tracker it also returns the subfolder that the tracker names.
+func layoutOf(f *folder) (l layout, tracked string) {
+	s := f.signs
+	if s&^(ckptEntry|tensorFile) == 0 && len(f.subfolders) == 0 {
+		return noLayout, "" // most folders
 	}
-	var l layout
+	name := f.name()
+	isCkpt := strings.HasSuffix(name, ckptSuffix) && !s.has(ckptEntry)
+	// Other programs name their folders as Trainer does.
+	trainerBegan := s.has(trainerArgs) || (s.has(pretrainedFile) && s.has(optimizerFile) && !s.has(optimizerBin))
 	switch {
 	// Trainer also leaves its state in the folder above its checkpoints, so the
 	// marker alone proves nothing.
-	case s.trainerState && (numbered || named && suffixed):
-		l = huggingFace
-	case s.meta && (s.shards || named && suffixed && !s.checkpoints):
-		l = lightning
-	case s.shards, s.metadata && named && suffixed && !s.checkpoints:
-		l = dcp
-	// Other programs name their folders as Trainer does.
-	case numbered && !s.checkpoints && (s.trainer || !s.matches):
-		l = huggingFace
-	case tag != "", s.states && !s.checkpoints:
-		l = deepSpeed
-	case named && suffixed && !s.checkpoints:
-		l = unknownFolder
-	default:
-		return nil
+	case s.has(trainerState) && (isTrainerName(name) || isCkpt || s.has(trainerRandom|optimizerFile)):
+		return huggingFace, ""
+	case s.has(randomStates):
+		return accelerate, ""
+	case s.has(lightningMeta) && (s.has(dcpShard|dcpMetadata) || isCkpt):
+		return lightning, ""
+	case s.has(dcpShard), s.has(dcpMetadata) && (isCkpt || isDCPMetadata(filepath.Join(f.path, dcpMarker))):
+		return dcp, ""
+	case s.has(orbaxFile), holdsOrbaxItems(f):
+		return orbax, ""
+	case trainerBegan && isTrainerName(name) && !s.has(ckptEntry):
+		return huggingFace, ""
+	case s.has(optimizerBin):
+		return accelerate, ""
 	}
-
-	c := candidateAt(path, 0)
-	c.layout = l
-	if p := parseProgress(tag); l == deepSpeed && p.unit() == steps {
-		c.progress = p
-	}
-	switch {
-	case l == unknownFolder:
-		c.flaw = incomplete("it has no completion marker")
-	case l == deepSpeed && tag == "":
-		c.time, c.flaw = statTag(absolute(workingDir(), path))
-	default:
-		c.time, c.flaw = statPart(path, markers[l])
-	}
-	if info, err := os.Stat(path); c.flaw != nil && err == nil {
-		c.time = info.ModTime().UnixNano()
-	}
-	return c
+	return trackedLayoutOf(f)
 }
 
-func incomplete(reason string) *flaw { return &flaw{Incomplete, "incomplete: " + reason} }
+func trackedLayoutOf(f *folder) (l layout, tracked string) {
+	if f.signs.has(deepSpeedLatest) {
+		if tag := deepSpeedTag(f.path); tag != "" {
+			return deepSpeed, tag
+		}
+	}
+	if f.signs.has(megatronLatest) {
+		if iteration := megatronIteration(f); iteration != "" {
+			return megatron, iteration
+		}
+	}
+	switch {
+	case f.signs.has(deepSpeedStates) && !f.signs.has(ckptEntry) && !isMegatronName(f.name()):
+		return deepSpeed, ""
+	case isMegatronName(f.name()) && f.signs.has(rankFolder):
+		return megatron, ""
+	case f.signs.has(adapterFile) && !f.signs.has(optimizerFile):
+		return peft, ""
+	}
+	return noLayout, ""
+}
+
+// holdsOrbaxItems recognizes a step's folder from before Orbax wrote a marker in it.
+func holdsOrbaxItems(f *folder) bool {
+	isItem := func(sub *folder) bool { return sub.signs.has(orbaxFile) && !isStep(sub) }
+	return slices.ContainsFunc(f.subfolders, isItem) && isStep(f)
+}
+
+func isStep(f *folder) bool { return isStepName(f.name()) || isNumber(f.name()) }
+
+func isDCPMetadata(path string) bool {
+	return bytes.Contains(readStart(path, 256), []byte("distributed.checkpoint"))
+}
+
+// markerOf returns the name of the file that f's writer leaves for last, or "".
+func markerOf(f *folder, l layout) string {
+	switch l {
+	case huggingFace:
+		return trainerMarker
+	case lightning:
+		return lightningMarker
+	case accelerate: // each rank writes its own
+		return firstMatch(f.path, "random_states_*.pkl", "random_states_0.pkl")
+	case dcp: // and so does each here, if it saves without collectives
+		return firstMatch(f.path, "*"+dcpMarker, dcpMarker)
+	}
+	return ""
+}
+
+// firstMatch returns usual if dir has it, and else the first name that matches pattern.
+func firstMatch(dir, pattern, usual string) string {
+	if exists(filepath.Join(dir, usual)) {
+		return usual
+	}
+	if names, _ := fs.Glob(os.DirFS(dir), pattern); len(names) > 0 { // the pattern is sound
+		return names[0]
+	}
+	return usual
+}
 
 // statPart returns the time of a file that a folder checkpoint needs.
 func statPart(dir, name string) (modTime int64, f *flaw) {
-	switch info, err := os.Stat(filepath.Join(dir, name)); {
+	info, err := os.Stat(filepath.Join(dir, name))
+	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return 0, incomplete(name + " is missing")
+		return 0, missing(name)
 	case err != nil:
 		return 0, unreadable(err)
-	case !info.Mode().IsRegular():
-		return 0, incomplete(name + " is not a file")
-	case info.Size() == 0:
-		return 0, incomplete(name + " is empty")
-	default:
-		return info.ModTime().UnixNano(), nil
 	}
+	return info.ModTime().UnixNano(), flawOf(info.Mode(), info.Size()).ofPart(name)
 }
 
-// statTag returns the time of one of DeepSpeed's subfolders, found by itself. It
-// was finished if the marker beside it names it, or a later step.
-func statTag(path string) (modTime int64, f *flaw) {
-	parent, name := filepath.Split(path)
-	tag := readTag(parent)
-	if tag == name {
-		return statPart(parent, markers[deepSpeed])
-	}
-	if p, last := parseProgress(name), parseProgress(tag); p.unit() != steps || p >= last {
-		return 0, incomplete("no file called latest beside it names it")
-	}
-	info, err := os.Stat(path)
-	if err != nil {
-		return 0, unreadable(err)
-	}
-	return info.ModTime().UnixNano(), nil
+// readTracker returns the text of a tracker, or "".
+func readTracker(dir, name string) string {
+	const limit = 4096
+	text, _ := io.ReadAll(textfile.NewReader(bytes.NewReader(readStart(filepath.Join(dir, name), limit)))) // from memory
+	return strings.TrimSpace(string(text))
 }
 
-// openFile opens a file for reading, and does not wait if it is a pipe.
-func openFile(path string) (*os.File, error) {
-	return os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
-}
-
-// readTag returns the subfolder that DeepSpeed's marker in dir names, or "" if
+// deepSpeedTag returns the subfolder that DeepSpeed's tracker in dir names, or "" if
 // the file is somebody else's.
-func readTag(dir string) string {
-	if _, f := statPart(dir, markers[deepSpeed]); f != nil {
-		return ""
-	}
-	f, err := openFile(filepath.Join(dir, markers[deepSpeed]))
-	if err != nil {
-		return ""
-	}
-	defer f.Close()
-	content, _ := io.ReadAll(io.LimitReader(f, 4096))
-	tag := strings.TrimSpace(strings.TrimPrefix(string(content), "\ufeff"))
+func deepSpeedTag(dir string) string {
+	tag := readTracker(dir, deepSpeedTracker)
 	if !filepath.IsLocal(tag) {
 		return ""
 	}
-	if strings.HasPrefix(tag, "global_step") || hasStates(filepath.Join(dir, tag)) {
+	if strings.HasPrefix(tag, "global_step") || hasModelStates(filepath.Join(dir, tag)) {
 		return tag
 	}
 	return ""
 }
 
-func hasStates(dir string) bool {
-	entries, _ := os.ReadDir(dir)
-	return slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return isStates(e.Name()) })
+func hasModelStates(dir string) bool {
+	entries, _ := os.ReadDir(dir) // a folder that cannot be read has none to offer
+	return slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return strings.HasSuffix(e.Name(), "_model_states.pt") })
 }
 
-// checkFolder looks inside a folder whose marker is there. A copy that was
-// interrupted may have brought the marker and not the rest.
-func checkFolder(dir string, l layout) *flaw {
-	sub := "."
-	switch l {
-	case huggingFace:
-		if cutJSON(filepath.Join(dir, markers[l])) {
-			return incomplete(markers[l] + " is truncated")
-		}
-	case deepSpeed:
-		if sub = readTag(dir); !hasStates(filepath.Join(dir, sub)) {
-			return incomplete("latest names " + sub + ", which has no model states")
-		}
-	}
-	entries, err := os.ReadDir(filepath.Join(dir, sub))
-	if err != nil {
-		return unreadable(err)
-	}
-	for _, e := range entries {
-		if e.IsDir() || e.Name()[0] == '.' || !slices.Contains([]string{".pt", ".pth", ".bin", ".safetensors"}, filepath.Ext(e.Name())) {
-			continue
-		}
-		part := filepath.Join(sub, e.Name())
-		if _, f := statPart(dir, part); f != nil {
-			return f
-		}
-		if f := checkFile(filepath.Join(dir, part)); f != nil {
-			return incomplete(part + " is " + f.reason)
-		}
-		for _, shard := range neighbours(e.Name()) {
-			if _, f := statPart(dir, filepath.Join(sub, shard)); f != nil {
-				return f
-			}
-		}
-	}
-	return nil
+func isMegatronName(name string) bool {
+	iteration, ok := strings.CutPrefix(name, "iter_")
+	return (ok && isNumber(iteration)) || name == "release"
 }
 
-// neighbours returns the shards before and after one that is named like
-// model-00002-of-00004.safetensors. If every shard has both, none is missing.
-func neighbours(name string) (shards []string) {
-	const digits = 5
-	before, after, _ := strings.Cut(name, "-of-")
-	if len(before) < digits || len(after) < digits {
+// megatronIteration returns the subfolder that Megatron's tracker in f names, or ""
+// if the file is verl's or cannot be read.
+func megatronIteration(f *folder) string {
+	text := readTracker(f.path, megatronTracker)
+	if text == "release" {
+		return text
+	}
+	n, err := strconv.ParseUint(text, 10, 63)
+	isVerl := slices.ContainsFunc(f.subfolders, func(sub *folder) bool { return strings.HasPrefix(sub.name(), "global_step") })
+	if err != nil || isVerl {
+		return ""
+	}
+	return fmt.Sprintf("iter_%07d", n)
+}
+
+// checkTracker says whether the step's folder at path was finished: the tracker beside
+// it must name it, or a later step. Layouts that have no tracker need none.
+func checkTracker(path string, l layout) *flaw {
+	parent, name := filepath.Split(absolute(workingDir(), path))
+	own := parseProgress(name)
+	if l == deepSpeed {
+		tag := deepSpeedTag(parent)
+		if tag == name || (own.unit() == steps && own < parseProgress(tag)) {
+			return nil
+		}
+		return incomplete("no file called %s beside it names it", deepSpeedTracker)
+	}
+	isTracked := l == megatron || (own.unit() == steps && exists(filepath.Join(parent, megatronTracker)))
+	if !isTracked {
 		return nil
 	}
-	stem := before[:len(before)-digits]
-	n, err1 := strconv.Atoi(before[len(stem):])
-	total, err2 := strconv.Atoi(after[:digits])
-	for _, other := range []int{n - 1, n + 1} {
-		if err1 == nil && err2 == nil && 1 <= other && other <= total {
-			shards = append(shards, fmt.Sprintf("%s%0*d-of-%s", stem, digits, other, after))
-		}
+	text := readTracker(parent, megatronTracker)
+	last, err := strconv.ParseInt(text, 10, 64)
+	if text == name || (err == nil && own.count() <= last) {
+		return nil
 	}
-	return shards
+	return incomplete("no %s beside it names it", megatronTracker)
 }
 
-// cutJSON reports whether a file opens a JSON object and does not close it. It
-// only counts braces, because Python writes NaN, which a parser would refuse.
-func cutJSON(path string) bool {
-	f, err := openFile(path)
-	if err != nil {
-		return false
-	}
-	defer f.Close()
-	depth, quoted := 0, false
-	for r := bufio.NewReader(f); ; {
-		c, err := r.ReadByte()
-		switch {
-		case err != nil:
-			return depth > 0
-		case quoted && c == '\\':
-			_, _ = r.ReadByte() // the next read meets any error again
-		case c == '"':
-			quoted = !quoted
-		case !quoted && c == '{':
-			depth++
-		case !quoted && c == '}':
-			depth--
-		}
-	}
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
 }

@@ -8,12 +8,10 @@ import (
 	"github.com/berth/berth/internal/system/atomicfile"
 )
 
-const defaultSuffix = ".ckpt"
-
 // A matcher decides which names are candidates.
 type matcher struct {
 	patterns  []pattern
-	anyFolder bool // folder checkpoints count whatever their name
+	isDefault bool // the user gave no pattern, so folders count by their layout
 }
 
 type pattern struct {
@@ -23,9 +21,9 @@ type pattern struct {
 }
 
 func newMatcher(patterns []string) (*matcher, error) {
-	m := &matcher{anyFolder: len(patterns) == 0}
-	if m.anyFolder {
-		patterns = []string{"*" + defaultSuffix}
+	m := &matcher{isDefault: len(patterns) == 0}
+	if m.isDefault {
+		patterns = []string{"*" + ckptSuffix, "*.pt", "*.pth", "*.pth.tar", "*.pt.tar"}
 	}
 	for _, text := range patterns {
 		parts := strings.Split(path.Clean(text), "/")
@@ -49,18 +47,31 @@ func newMatcher(patterns []string) (*matcher, error) {
 // matches reports whether the entry name of the folder dir is a candidate.
 func (m *matcher) matches(dir, name string) bool {
 	for i := range m.patterns {
-		if p := &m.patterns[i]; p.matchesName(name) && p.matchesFolder(dir) {
-			// macOS writes ._NAME beside NAME on foreign file systems and in archives.
-			return name[0] != '.' || !strings.HasPrefix(name, "._") && !atomicfile.IsDraft(name)
+		if p := &m.patterns[i]; p.matchesName(name) && p.matchesParents(dir) {
+			return !isLitter(name)
 		}
 	}
 	return false
 }
 
+// matchesDir is matches for a folder, or for a link to one.
+func (m *matcher) matchesDir(dir, name string) bool {
+	if m.isDefault {
+		return strings.HasSuffix(name, ckptSuffix)
+	}
+	return m.matches(dir, name)
+}
+
+// isLitter reports whether name is a draft of [Save], or the ._NAME that macOS
+// writes beside NAME on foreign file systems and in archives.
+func isLitter(name string) bool {
+	return name[0] == '.' && (strings.HasPrefix(name, "._") || atomicfile.IsDraft(name))
+}
+
 // reachesInto reports whether a pattern names entries of dir in particular.
 func (m *matcher) reachesInto(dir string) bool {
 	for i := range m.patterns {
-		if p := &m.patterns[i]; len(p.parents) > 0 && p.matchesFolder(dir) {
+		if p := &m.patterns[i]; len(p.parents) > 0 && p.matchesParents(dir) {
 			return true
 		}
 	}
@@ -75,7 +86,7 @@ func (p *pattern) matchesName(name string) bool {
 	return ok
 }
 
-func (p *pattern) matchesFolder(dir string) bool {
+func (p *pattern) matchesParents(dir string) bool {
 	for i := len(p.parents) - 1; i >= 0; i-- {
 		if ok, _ := path.Match(p.parents[i], path.Base(dir)); !ok {
 			return false

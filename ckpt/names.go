@@ -1,141 +1,137 @@
 package ckpt
 
 import (
-	"cmp"
+	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 )
 
-// A progress is how far training had got, going by a name: a unit in the top
-// byte and a count below it, so that values compare as numbers.
-type progress int64
-
-type unit uint8
+// Scripts that save with plain torch.save follow no layout, only habits of
+// naming. This file knows those habits. A name is split into words, so "net"
+// matches net_g.pt and not internet.pt.
 
 const (
-	unknown  unit = iota
-	numbered      // the name has numbers and does not say what they count
-	epochs
-	steps
+	ckptSuffix    = ".ckpt"
+	trainerPrefix = "checkpoint-"
 )
 
-const (
-	countBits   = 56
-	countDigits = 16 // that always fit
+// A vocabulary is a list of words in lower case.
+type vocabulary []string
+
+var (
+	checkpointWords = vocabulary{
+		"ckpt", "ckp", "chkpt", "chk", "checkpoint", "snapshot", "model", "weights", "state", "net", "resume",
+		"last", "latest", "best", "final", "step", "steps", "iter", "iteration", "epoch", "ep",
+	}
+	// Labels stand where a step would.
+	labelWords     = vocabulary{"last", "latest", "best", "final"}
+	optimizerWords = vocabulary{"optimizer", "optimizers", "optimiser", "optim", "opt"}
+	// The state beside the weights and the optimizer.
+	auxiliaryWords = vocabulary{
+		"scheduler", "schedulers", "sched", "scaler", "rng", "random", "sampler", "dl", "dataloader", "args", "extra",
+	}
+	// What lies in a run's folder and is not needed to resume.
+	byproductWords = vocabulary{
+		"prediction", "predictions", "pred", "preds", "output", "outputs", "logits", "embeddings", "features", "feats",
+		"activations", "labels", "sample", "samples", "eval", "evaluation", "result", "results", "metrics", "scores",
+		"stats", "history", "losses", "log", "logs", "tfevents", "cache", "cached", "dataset", "pretrained", "readme",
+	}
+	// The subfolders that a step's folder is made of.
+	partWords = slices.Concat(optimizerWords, vocabulary{"model", "weights", "params", "ema", "actor", "critic", "policy"})
+	// The folders in which a run keeps its checkpoints.
+	storeWords = slices.Concat(labelWords, vocabulary{
+		"checkpoint", "checkpoints", "ckpt", "ckpts", "snapshots", "weights", "model", "models", "saved", "saves", "adapter",
+	})
 )
 
-func newProgress(u unit, count int64) progress { return progress(u)<<countBits | progress(count) }
-
-func (p progress) unit() unit   { return unit(p >> countBits) }
-func (p progress) count() int64 { return int64(p & (1<<countBits - 1)) }
-
-// parseProgress reads names such as epoch=3-step=528.ckpt, global_step20,
-// checkpoint-900 and model_7.pt. Metrics (loss=0.25) and Lightning's versions
-// (last-v1.ckpt) are not progress.
-func parseProgress(name string) progress {
-	var best progress
-	for start, end := nextNumber(name, 0); start < end; start, end = nextNumber(name, end) {
-		if !isCounter(name, start, end) {
-			continue
-		}
-		p := newProgress(numbered, 0)
-		if u := unitBefore(name, start, end); u != numbered && end-start <= countDigits {
-			p = newProgress(u, value(name[start:end]))
-		}
-		if p.unit() > best.unit() {
-			best = p
-		}
-	}
-	return best
+func words(name string) []string {
+	return strings.FieldsFunc(strings.ToLower(name), func(r rune) bool { return r < 'a' || r > 'z' })
 }
 
-// unitBefore returns what the number name[start:end] counts.
-func unitBefore(name string, start, end int) unit {
-	before := name[:start]
-	if before == "checkpoint-" && end == len(name) {
-		return steps
-	}
-	if n := len(before); n > 0 && strings.IndexByte("=_-:. ", before[n-1]) >= 0 {
-		before = before[:n-1]
-	}
-	i := len(before)
-	for i > 0 && 'a' <= before[i-1]|0x20 && before[i-1]|0x20 <= 'z' {
-		i--
-	}
-	switch strings.ToLower(before[i:]) {
-	case "step", "steps", "globalstep", "iter", "iteration":
-		return steps
-	case "epoch", "epochs", "ep":
-		return epochs
-	}
-	return numbered
-}
-
-// isCounter reports whether the digits name[start:end] are neither part of a
-// decimal fraction nor a version.
-func isCounter(name string, start, end int) bool {
-	fraction := start >= 2 && name[start-1] == '.' && isDigit(name[start-2]) ||
-		end+1 < len(name) && name[end] == '.' && isDigit(name[end+1])
-	return !fraction && !strings.HasSuffix(name[:start], "-v")
-}
-
-// value is the number that digits spell. It runs for every file, and takes a
-// fraction of strconv's time.
-func value(digits string) (n int64) {
-	for i := range len(digits) {
-		n = n*10 + int64(digits[i]-'0')
-	}
-	return n
-}
-
-func isDigit(c byte) bool { return '0' <= c && c <= '9' }
-
-// nextNumber returns the bounds of the first run of digits at or after from.
-// They are equal if there is none.
-func nextNumber(s string, from int) (start, end int) {
-	for start = from; start < len(s) && !isDigit(s[start]); start++ {
-	}
-	for end = start; end < len(s) && isDigit(s[end]); end++ {
-	}
-	return start, end
-}
-
-// compareNumbers orders two names by the numbers in them, first to last, of any
-// length. With countersOnly it passes over those that isCounter refuses.
-func compareNumbers(a, b string, countersOnly bool) int {
-	next := func(s string, from int) (digits string, end int, ok bool) {
-		start, end := nextNumber(s, from)
-		for countersOnly && start < end && !isCounter(s, start, end) {
-			start, end = nextNumber(s, end)
+// firstIn returns the first word of name that is in v, or "".
+func (v vocabulary) firstIn(name string) string {
+	for _, word := range words(name) {
+		if slices.Contains(v, word) {
+			return word
 		}
-		return strings.TrimLeft(s[start:end], "0"), end, start < end
 	}
-	for i, j := 0, 0; ; {
-		x, afterX, okX := next(a, i)
-		y, afterY, okY := next(b, j)
-		switch {
-		case !okX && !okY:
-			return 0
-		case !okX:
-			return -1
-		case !okY:
-			return 1
-		}
-		if c := cmp.Or(cmp.Compare(len(x), len(y)), strings.Compare(x, y)); c != 0 {
-			return c
-		}
-		i, j = afterX, afterY
-	}
+	return ""
 }
 
-// sameWords reports whether two names differ only in their numbers.
-func sameWords(a, b string) bool {
-	for i, j := 0, 0; i < len(a) || j < len(b); {
-		startA, endA := nextNumber(a, i)
-		startB, endB := nextNumber(b, j)
-		if a[i:startA] != b[j:startB] {
-			return false
-		}
-		i, j = endA, endB
+func (v vocabulary) anyIn(name string) bool { return v.firstIn(name) != "" }
+
+// covers reports whether name has words, and all of them are in v.
+func (v vocabulary) covers(name string) bool {
+	all := words(name)
+	return len(all) > 0 && !slices.ContainsFunc(all, func(word string) bool { return !slices.Contains(v, word) })
+}
+
+// stem returns a file's name without its extension.
+func stem(name string) string {
+	name = strings.TrimSuffix(name, ".tar")
+	return strings.TrimSuffix(name, filepath.Ext(name))
+}
+
+// isTensorName reports whether a file's extension is one that tensors are saved under.
+func isTensorName(name string) bool {
+	switch filepath.Ext(name) {
+	case ckptSuffix, ".pt", ".pth", ".bin", ".safetensors", ".pkl", ".npy", ".npz", ".msgpack", ".h5", ".distcp":
+		return true
 	}
-	return true
+	return strings.HasSuffix(name, ".pth.tar") || strings.HasSuffix(name, ".pt.tar")
+}
+
+// isByproduct reports whether a file or folder is named like something that no
+// framework needs in order to resume.
+func isByproduct(name string) bool {
+	switch filepath.Ext(name) {
+	case ".log", ".out", ".err", ".md", ".py", ".sh", ".csv", ".jsonl", ".html", ".pdf", ".tmp", ".lock",
+		".png", ".jpg", ".jpeg", ".gif", ".mp4", ".wav":
+		return true
+	}
+	return byproductWords.anyIn(name)
+}
+
+// isOptimizerName reports whether a name is that of an optimizer's state alone.
+// Megatron's model_optim_rng.pt is not.
+func isOptimizerName(name string) bool {
+	mayBe := strings.Contains(name, "opt") || strings.Contains(name, "Opt") // spares most names the splitting
+	return mayBe && optimizerWords.anyIn(name) && !slices.Contains(words(name), "model")
+}
+
+// mayBeWeights reports whether a tensor file's name leaves open that it holds a model.
+func mayBeWeights(name string) bool {
+	if isByproduct(name) || isOptimizerName(name) || strings.HasPrefix(name, "custom_checkpoint_") {
+		return false
+	}
+	return !auxiliaryWords.anyIn(name) || slices.Contains(words(name), "model")
+}
+
+// isCheckpointName reports whether a file's name alone says that it is a checkpoint.
+func isCheckpointName(name string) bool {
+	if strings.HasSuffix(name, ckptSuffix) {
+		return !optimizerWords.covers(stem(name))
+	}
+	return checkpointWords.anyIn(name) && mayBeWeights(name)
+}
+
+var (
+	// The plurals are left out: lr0.1_epochs_10 is a run, not a step.
+	stepName = regexp.MustCompile(`(?i)(^|[^a-z])(step|globalstep|iter|iteration|epoch|ep|checkpoint|ckpt)[=_\-:. ]?\d`)
+	// resnet_200 and 200, but not resnet50.
+	countedName = regexp.MustCompile(`(^|[=_-])\d+$`)
+	// What writers call a folder until they rename it.
+	temporaryName = regexp.MustCompile(`^tmp[-_](checkpoint|step)|[._-](tmp|temp|partial|incomplete)$|\.orbax-checkpoint-tmp`)
+)
+
+// isStepName reports whether a folder is named after one step of training.
+func isStepName(name string) bool {
+	return strings.ContainsAny(name, "0123456789") && stepName.MatchString(name)
+}
+
+// isTrainerName reports whether a folder is named as Trainer names its checkpoints.
+func isTrainerName(name string) bool {
+	step, ok := strings.CutPrefix(strings.TrimPrefix(name, "tmp-"), trainerPrefix)
+	return ok && isNumber(step)
 }

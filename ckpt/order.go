@@ -3,6 +3,7 @@ package ckpt
 import (
 	"cmp"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strings"
 )
@@ -47,30 +48,34 @@ func byProgress(a, b *candidate) int {
 	return cmp.Compare(a.progress, b.progress)
 }
 
-// newestComplete returns the greatest candidate that is complete, or nil. It
-// opens none below that one, and sorts only if the very newest is broken.
-func newestComplete(found []*candidate, order comparer) *candidate {
-	var newest *candidate
+// newest returns the greatest candidate that accept takes, or nil. It offers none
+// below that one, and sorts found only if the very greatest is refused.
+func newest(found []*candidate, order comparer, accept func(*candidate) bool) *candidate {
+	var greatest *candidate
 	for _, c := range found {
-		if c.flaw == nil && (newest == nil || order(c, newest) > 0) {
-			newest = c
+		if c.flaw == nil && (greatest == nil || order(c, greatest) > 0) {
+			greatest = c
 		}
 	}
-	if newest == nil || newest.complete() {
-		return newest
+	if greatest == nil || accept(greatest) {
+		return greatest
 	}
-	slices.SortFunc(found, func(a, b *candidate) int { return order(b, a) })
-	if i := slices.IndexFunc(found, (*candidate).complete); i >= 0 {
+	sortNewestFirst(found, order)
+	if i := slices.IndexFunc(found, accept); i >= 0 {
 		return found[i]
 	}
 	return nil
+}
+
+func sortNewestFirst(found []*candidate, order comparer) {
+	slices.SortFunc(found, func(a, b *candidate) int { return order(b, a) })
 }
 
 // series returns the folder whose entries carry c's progress in their names.
 // Steps are comparable within it; another folder may hold another experiment.
 func (c *candidate) series() string {
 	if c.dir.progress != 0 && c.progress == c.dir.progress {
-		return c.dir.parent
+		return filepath.Dir(c.dir.path)
 	}
 	return c.dir.path
 }
@@ -92,10 +97,11 @@ func (c *candidate) rivals(found []*candidate) []*candidate {
 // disagreements returns a warning for each series in which the checkpoint
 // written last is not the furthest on, as after a restart from zero or a copy
 // that lost the times.
-func disagreements(found []*candidate) []string {
+func (j *judge) disagreements(found []*candidate) []string {
 	bySeries := map[string][]*candidate{}
 	for len(found) > 0 { // neighbours are mostly of one series
-		series, n := found[0].series(), 1
+		series := found[0].series()
+		n := 1
 		for n < len(found) && found[n].series() == series {
 			n++
 		}
@@ -104,7 +110,7 @@ func disagreements(found []*candidate) []string {
 	}
 	var warnings []string
 	for _, series := range bySeries {
-		if w := disagreement(series); w != "" {
+		if w := j.disagreement(series); w != "" {
 			warnings = append(warnings, w)
 		}
 	}
@@ -113,7 +119,7 @@ func disagreements(found []*candidate) []string {
 }
 
 // disagreement returns the warning for one series, or "". It overwrites series.
-func disagreement(series []*candidate) string {
+func (j *judge) disagreement(series []*candidate) string {
 	if len(series) < 2 {
 		return ""
 	}
@@ -121,19 +127,25 @@ func disagreement(series []*candidate) string {
 		c.readStep()
 		return c.progress.unit() == unknown
 	})
-	latest := newestComplete(series, byTime)
+	latest := newest(series, byTime, j.isUsable)
 	if latest == nil {
 		return ""
 	}
-	u := latest.progress.unit()
-	furthest := newestComplete(slices.DeleteFunc(series, func(c *candidate) bool {
-		return c.progress.unit() != u || byProgress(c, latest) <= 0 || u == numbered && !sameWords(c.name, latest.name)
-	}), byStep)
+	series = slices.DeleteFunc(series, func(c *candidate) bool { return !c.isFurtherThan(latest) })
+	furthest := newest(series, byStep, j.isUsable)
 	if furthest == nil {
 		return ""
 	}
 	return fmt.Sprintf("step order and time order disagree: %s was written last, but %s is further on",
 		latest.describe(), furthest.describe())
+}
+
+// isFurtherThan reports whether both names count the same thing, and c's count is higher.
+func (c *candidate) isFurtherThan(other *candidate) bool {
+	if c.progress.unit() != other.progress.unit() || byProgress(c, other) <= 0 {
+		return false
+	}
+	return c.progress.unit() != numbered || shape(c.name) == shape(other.name)
 }
 
 func (c *candidate) describe() string {

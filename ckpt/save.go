@@ -11,7 +11,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/berth/berth/ckpt/internal/dirscan"
 	"github.com/berth/berth/internal/system/atomicfile"
 )
 
@@ -86,12 +85,12 @@ func prune(prefix, saved string, files []*candidate, keep int) (removed []string
 	}
 	dir := files[0].dir
 	files = slices.DeleteFunc(files, func(c *candidate) bool { return c.name == saved })
-	slices.SortFunc(files, func(a, b *candidate) int { return byTime(b, a) })
-	if info, err := os.Stat(prefix + saved); err == nil && info.Size() > 0 && checkFile(prefix+saved) == nil {
+	sortNewestFirst(files, byTime)
+	if isWhole(prefix + saved) {
 		keep--
 	}
 	for ; keep > 0 && len(files) > 0; files = files[1:] {
-		if files[0].complete() {
+		if isWhole(files[0].path()) {
 			keep--
 		}
 	}
@@ -124,24 +123,21 @@ func matchingFiles(prefix string, match *matcher) ([]*candidate, error) {
 	if err != nil {
 		return nil, err
 	}
-	d, _, err := dirscan.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer d.Close()
+	dir := newFolder(path)
+	newScanner(match).list(dir)
 	var files []*candidate
-	for dir := newFolder(path); ; {
-		batch, err := d.Next(nil)
-		if err != nil || len(batch) == 0 {
-			return files, err
-		}
-		batch = slices.DeleteFunc(batch, func(e dirscan.Entry) bool { return e.Type != dirscan.File || !match.matches(path, e.Name()) })
-		for _, c := range statFiles(d, dir, batch) {
-			if c.flaw == nil || c.flaw.state != Unreadable { // of unknown age
-				files = append(files, &c)
-			}
+	for c := range dir.allFiles {
+		if c.flaw == nil || c.flaw == emptyFile { // any other is no regular file, or of unknown age
+			files = append(files, c)
 		}
 	}
+	return files, dir.err
+}
+
+// isWhole is for the files of [Save]. It never leaves one cut, so a few bytes may be all.
+func isWhole(path string) bool {
+	_, flaw := checkFile(path, false)
+	return flaw == nil || flaw == tinyFile
 }
 
 // linkTargets returns the absolute paths that links lead to from dir, from its

@@ -78,7 +78,7 @@ func TestSavesAtOnceKeepOne(t *testing.T) {
 				_, err := ckpt.SaveAndPrune(fmt.Sprintf("%d-%d.ckpt", round, rank), "*.ckpt", 1, func(w io.Writer) error {
 					writers.Done()
 					writers.Wait()
-					return writing([]byte("weights"))(w)
+					return writing([]byte("some weights"))(w)
 				})
 				if err != nil {
 					t.Error(err)

@@ -19,8 +19,7 @@ def make_tree(root: Path, files: int, per_folder: int) -> None:
         if i % per_folder == 0:
             folder.mkdir(parents=True)
         path = folder / f"epoch={i // 100}-step={i}.ckpt"
-        with path.open("wb") as f:
-            f.truncate(64)
+        path.write_bytes(b"weights " * 8)
         os.utime(path, (1e9 + i, 1e9 + i))
     os.sync()
 
@@ -49,7 +48,7 @@ def main() -> None:
     args = parser.parse_args()
     files, rounds = (1000, 1) if args.small else (100_000, 9)
     print(
-        f"{files} checkpoints, Python {platform.python_version()}, median of {rounds}; the target is 5x"
+        f"{files} checkpoints, Python {platform.python_version()}, median of {rounds}"
     )
     print(f"{'files a folder':>14} {'berth':>10} {'Python':>10} {'ratio':>6}")
     for per_folder in (10, 100, files):

@@ -18,8 +18,9 @@ func newCkpt(a *app) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "ckpt",
 		Short: "Find the checkpoint to resume from",
-		Long: `Search a folder, to any depth and through links, for *.ckpt files and the folder
-checkpoints of Hugging Face, DeepSpeed, Lightning and torch.distributed.checkpoint.`,
+		Long: `Search a folder, to any depth and through links, for checkpoints: the files of Lightning
+and torch.save, the folders of Trainer, accelerate, PEFT, DeepSpeed, Megatron, NeMo, Orbax
+and torch.distributed.checkpoint, and a step's folder made of several parts.`,
 		Example: "  berth ckpt last runs/a\n  berth ckpt list runs/a",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -34,14 +35,15 @@ func newCkptLast(a *app) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "last DIR",
 		Short: "Print the path of the newest complete checkpoint",
-		Long: `Print the path of the newest complete checkpoint under DIR, with links resolved.
-Dangling links, empty or cut files and unfinished folders are skipped, and named
-on standard error.
+		Long: `Print the path of the newest complete checkpoint under DIR, as the framework's resume
+option takes it. Dangling links, empty, cut or damaged files and unfinished folders are
+skipped, and named on standard error. So is one with only weights, if the run has a full one.
 
-The exit status is 1 if there is no checkpoint yet or no DIR (0 with --or), and 2
-if there are only broken ones or the search fails, even with --or.`,
+The exit status is 1 if there is no checkpoint yet or no DIR (0 with --or). It is 2, even
+with --or, if there are only broken ones, if there are saved tensors in an unknown layout,
+or if the search fails.`,
 		Example: `  ckpt=$(berth ckpt last runs/a --or none) && python train.py --resume "$ckpt"
-  berth ckpt last runs/a --pattern 'model_*.pt' --by step`,
+  berth ckpt last runs/a --pattern 'snapshot_*' --by step --verify`,
 		Args: oneFolder,
 	}
 	options := ckptFlags(cmd)
@@ -91,8 +93,11 @@ if the search fails.`,
 		switch {
 		case errors.Is(err, fs.ErrNotExist):
 			return err
-		case err != nil && !errors.Is(err, ckpt.ErrNone) && !errors.Is(err, ckpt.ErrBroken):
+		case searchFailed(err):
 			return exitError{2, err}
+		case *asJSON && errors.Is(err, ckpt.ErrUnknownLayout):
+			a.notef("%v", err)
+			return a.printJSON(checkpointsOf(r))
 		case *asJSON:
 			return a.printJSON(checkpointsOf(r))
 		case len(r.Checkpoints) == 0:
@@ -104,19 +109,28 @@ if the search fails.`,
 	return cmd
 }
 
+// searchFailed tells an error of the search from an answer that names no checkpoint.
+func searchFailed(err error) bool {
+	isAnswer := errors.Is(err, ckpt.ErrNone) || errors.Is(err, ckpt.ErrBroken) || errors.Is(err, ckpt.ErrUnknownLayout)
+	return err != nil && !isAnswer
+}
+
 func oneFolder(_ *cobra.Command, args []string) error {
 	if len(args) != 1 {
-		return fmt.Errorf("want one folder, got %s (quote a pattern, so that the shell leaves it alone)", text.Count(len(args), "argument"))
+		return fmt.Errorf("want one folder, got %s (quote a pattern, so that the shell leaves it alone)",
+			text.Count(len(args), "argument"))
 	}
 	return nil
 }
 
 func ckptFlags(cmd *cobra.Command) *ckpt.Options {
 	var o ckpt.Options
-	cmd.Flags().StringArrayVar(&o.Patterns, "pattern", nil, "count only files and folder checkpoints whose name matches `GLOB`; may be repeated")
+	cmd.Flags().StringArrayVar(&o.Patterns, "pattern", nil, "count only files and folders whose name matches `GLOB`; may be repeated")
+	cmd.Flags().BoolVar(&o.Verify, "verify", false, "also compare the data with its checksums, which reads all of it")
 	cmd.Flags().Var((*orderValue)(&o.By), "by", "what newest means: the time of writing, or the step in the name")
 	// This fails only for a flag that does not exist.
-	_ = cmd.RegisterFlagCompletionFunc("by", cobra.FixedCompletions([]string{"time", "step"}, cobra.ShellCompDirectiveNoFileComp))
+	_ = cmd.RegisterFlagCompletionFunc("by",
+		cobra.FixedCompletions([]string{"time", "step"}, cobra.ShellCompDirectiveNoFileComp))
 	cmd.ValidArgsFunction = cobra.FixedCompletions(nil, cobra.ShellCompDirectiveFilterDirs)
 	return &o
 }
@@ -147,10 +161,12 @@ func (a *app) noteSkipped(r ckpt.Result) {
 	const most = 20
 	skipped := 0
 	for _, c := range r.Checkpoints {
-		if c.State != ckpt.Complete {
-			if skipped++; skipped <= most {
-				a.notef("skipped %s: %s", c.Path, c.Reason)
-			}
+		if c.State == ckpt.Complete {
+			continue
+		}
+		skipped++
+		if skipped <= most {
+			a.notef("skipped %s: %s", c.Path, c.Reason)
 		}
 	}
 	if skipped > most {
@@ -176,10 +192,15 @@ type checkpointJSON struct {
 	Reason *string     `json:"reason"`
 	Time   *time.Time  `json:"time"`
 	Step   *int64      `json:"step"`
+
+	WeightsOnly *bool `json:"weights_only"`
 }
 
 func checkpointOf(c ckpt.Checkpoint) checkpointJSON {
-	out := checkpointJSON{Path: c.Path, Layout: &c.Layout, State: &c.State, Reason: nullIfZero(c.Reason), Time: nullIfZero(c.Time.UTC())}
+	out := checkpointJSON{
+		Path: c.Path, Layout: &c.Layout, State: &c.State, Reason: nullIfZero(c.Reason),
+		Time: nullIfZero(c.Time.UTC()), WeightsOnly: &c.WeightsOnly,
+	}
 	if c.Step >= 0 {
 		out.Step = &c.Step
 	}
@@ -212,6 +233,9 @@ func checkpointTable(r ckpt.Result) text.Table {
 		}
 		if c.State == ckpt.Complete {
 			state = string(c.State)
+		}
+		if c.WeightsOnly {
+			state += ", weights only"
 		}
 		t.Add(mark, c.Time.Format(time.DateTime), step, c.Layout, c.Path, state)
 	}

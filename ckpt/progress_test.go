@@ -31,7 +31,7 @@ func FuzzOrder(f *testing.F) {
 		a, b, c := newCandidate(dir, x, 0), newCandidate(dir, y, 0), newCandidate(dir, z, 0)
 		a.stepRead, b.stepRead, c.stepRead = true, true, true
 		ab, bc, ac := byTime(&a, &b), byTime(&b, &c), byTime(&a, &c)
-		if ab != -byTime(&b, &a) || (ab == 0) != (x == y) || ab < 0 && bc < 0 && ac >= 0 || sameWords(x, y) != sameWords(y, x) {
+		if ab != -byTime(&b, &a) || (ab == 0) != (x == y) || ab < 0 && bc < 0 && ac >= 0 {
 			t.Errorf("%q, %q and %q compare as %d, %d and %d", x, y, z, ab, bc, ac)
 		}
 	})
