@@ -1,11 +1,12 @@
 // Package host is the back end for the machine's own memory, outside the Go heap.
 //
 // The kernel supplies RAM when an address is first touched, so a [driver.Page]
-// is only an entry in the books and Map has nothing to lay out. Unmap and Free
+// is only a record and Map has nothing to lay out. Unmap and Free
 // give the RAM back and leave the addresses valid: see [space].
 package host
 
 import (
+	"errors"
 	"fmt"
 	"sync"
 
@@ -17,11 +18,9 @@ import (
 const hugePage = 2 << 20
 
 // New returns the host as a device.
-func New() driver.Device { return &device{memory: memory} }
+func New() driver.Device { return &device{newRoom(memory)} }
 
-type device struct {
-	memory func() (total, free int64, err error)
-}
+type device struct{ room *room }
 
 var name = sync.OnceValue(processorName)
 
@@ -29,20 +28,31 @@ func (*device) Info() driver.Info {
 	return driver.Info{Kind: driver.CPU, Name: name(), UUID: "host"}
 }
 
-func (d *device) Memory() (total, free int64, err error) { return d.memory() }
+func (d *device) Memory() (total, free int64, err error) { return d.room.measure() }
 
 func (d *device) Open() (driver.Context, error) {
 	return &context{
-		room:     room{memory: d.memory},
+		room:     d.room,
 		blocks:   map[driver.Addr]span{},
 		reserved: map[driver.Addr]span{},
 		pages:    map[uint64]int64{},
 	}, nil
 }
 
+// An Estimator is a context whose device is slow to measure, as the host is.
+type Estimator interface {
+	// EstimateMemory is [driver.Device.Memory], but may be a moment old while much is free.
+	// The context itself refuses what does not fit.
+	EstimateMemory() (total, free int64, err error)
+}
+
+func (c *context) EstimateMemory() (total, free int64, err error) { return c.room.estimate() }
+
 type context struct {
+	room *room
+
 	mu       sync.Mutex
-	room     room
+	held     int64 // bytes in blocks and pages
 	blocks   map[driver.Addr]span
 	reserved map[driver.Addr]span
 	pages    map[uint64]int64
@@ -52,35 +62,36 @@ type context struct {
 func (c *context) Alloc(n int64) (driver.Addr, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.room.fitsTotal(n); err != nil {
-		return 0, err
-	}
-	if err := c.room.fitsFree(n); err != nil {
+	if err := c.room.checkTotal(n, c.held); err != nil {
 		return 0, err
 	}
 	s, err := addresses.take(n)
 	if err != nil {
 		return 0, err
 	}
+	if err := c.room.grant(s); err != nil {
+		return 0, errors.Join(err, addresses.put(s))
+	}
 	c.blocks[s.addr] = s
-	c.room.held += s.size
+	c.held += s.size
 	return s.addr, nil
 }
 
 func (c *context) Free(a driver.Addr) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	s, err := giveBack(c.blocks, a)
-	c.room.held -= s.size
+	s, err := c.giveBackLocked(c.blocks, a)
+	c.held -= s.size
 	return err
 }
 
-// giveBack removes the span that starts at a from held and returns it to the process.
-func giveBack(held map[driver.Addr]span, a driver.Addr) (span, error) {
+// giveBackLocked removes the span that starts at a from held and returns it to the process.
+func (c *context) giveBackLocked(held map[driver.Addr]span, a driver.Addr) (span, error) {
 	s, ok := held[a]
 	if !ok {
 		return span{}, fmt.Errorf("host: %#x is not the start of a range held by this context", a)
 	}
+	c.room.forget(s)
 	if err := addresses.put(s); err != nil {
 		return span{}, err
 	}
@@ -93,13 +104,13 @@ func (c *context) Close() error {
 	defer c.mu.Unlock()
 	for _, held := range []map[driver.Addr]span{c.blocks, c.reserved} {
 		for a := range held {
-			if _, err := giveBack(held, a); err != nil {
+			if _, err := c.giveBackLocked(held, a); err != nil {
 				return err
 			}
 		}
 	}
 	clear(c.pages)
-	c.room.held = 0
+	c.held = 0
 	return nil
 }
 
@@ -124,7 +135,7 @@ func (c *context) Reserve(n int64) (driver.Addr, error) {
 func (c *context) Unreserve(a driver.Addr) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	_, err := giveBack(c.reserved, a)
+	_, err := c.giveBackLocked(c.reserved, a)
 	return err
 }
 
@@ -134,12 +145,12 @@ func (c *context) NewPage(n int64) (driver.Page, error) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.room.fitsTotal(n); err != nil {
+	if err := c.room.checkTotal(n, c.held); err != nil {
 		return driver.Page{}, err
 	}
 	c.lastPage++
 	c.pages[c.lastPage] = n
-	c.room.held += n
+	c.held += n
 	return driver.Page{Handle: c.lastPage, Size: n}, nil
 }
 
@@ -151,7 +162,7 @@ func (c *context) FreePage(p driver.Page) error {
 		return fmt.Errorf("host: page %d is not held by this context", p.Handle)
 	}
 	delete(c.pages, p.Handle)
-	c.room.held -= n
+	c.held -= n
 	return nil
 }
 
@@ -164,25 +175,24 @@ func (c *context) Map(a driver.Addr, pages []driver.Page) error {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.checkReserved(span{a, n}); err != nil {
+	if err := c.checkReservedLocked(span{a, n}); err != nil {
 		return err
 	}
-	return c.room.fitsFree(n)
+	return c.room.grant(span{a, n})
 }
 
 func (c *context) Unmap(a driver.Addr, n int64) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.checkReserved(span{a, n}); err != nil {
+	if err := c.checkReservedLocked(span{a, n}); err != nil {
 		return err
 	}
+	c.room.forget(span{a, n})
 	return discard(span{a, n})
 }
 
-// checkReserved keeps a wrong address from discarding someone else's memory.
-//
-// c.mu must be held.
-func (c *context) checkReserved(s span) error {
+// checkReservedLocked keeps a wrong address from discarding someone else's memory.
+func (c *context) checkReservedLocked(s span) error {
 	for _, r := range c.reserved {
 		if s.size > 0 && r.addr <= s.addr && s.end() <= r.end() && (int64(s.addr)|s.size)%hugePage == 0 {
 			return nil

@@ -15,8 +15,8 @@ import (
 
 func TestUnmapReturnsRAM(t *testing.T) {
 	c := open(t, New())
-	a := must(c.Reserve(2 * hugePage))
-	if err := c.Map(a, []driver.Page{must(c.NewPage(hugePage)), must(c.NewPage(hugePage))}); err != nil {
+	a := testenv.Must(c.Reserve(2 * hugePage))
+	if err := c.Map(a, []driver.Page{testenv.Must(c.NewPage(hugePage)), testenv.Must(c.NewPage(hugePage))}); err != nil {
 		t.Fatal(err)
 	}
 	view := c.Bytes(a, 2*hugePage)
@@ -36,8 +36,8 @@ func TestUnderAddressLimit(t *testing.T) {
 	}
 	// The race detector has mapped terabytes, so the limit goes on top of what is there.
 	var used uint64
-	_, after, _ := strings.Cut(string(must(os.ReadFile("/proc/self/status"))), "VmSize:")
-	must(fmt.Sscan(after, &used))
+	_, after, _ := strings.Cut(string(testenv.Must(os.ReadFile("/proc/self/status"))), "VmSize:")
+	testenv.Must(fmt.Sscan(after, &used))
 	limit := used<<10 + 4<<30
 	if err := unix.Setrlimit(unix.RLIMIT_AS, &unix.Rlimit{Cur: limit, Max: limit}); err != nil {
 		t.Fatal(err)
@@ -50,8 +50,36 @@ func TestUnderAddressLimit(t *testing.T) {
 	}
 	// Far more in turn than the limit allows at once.
 	for range 200 {
-		if err := c.Free(must(c.Alloc(64 * mib))); err != nil {
+		if err := c.Free(testenv.Must(c.Alloc(64 * mib))); err != nil {
 			t.Fatal(err)
 		}
 	}
+}
+
+func TestUntouchedMemoryCountsAsUsed(t *testing.T) {
+	free := int64(100 * mib)
+	d := &device{newRoom(func() (int64, int64, error) { return 1024 * mib, free, nil })}
+	wantFree := func(want int64) {
+		t.Helper()
+		if _, got, err := d.Memory(); got != want || err != nil {
+			t.Fatalf("%d MiB are free (%v); want %d", got/mib, err, want/mib)
+		}
+	}
+	first, second := open(t, d), open(t, d)
+	a := testenv.Must(first.Alloc(60 * mib))
+	wantFree(40 * mib)
+	if _, err := second.Alloc(60 * mib); !errors.Is(err, driver.ErrOutOfMemory) {
+		t.Fatalf("a second untouched block passed the free memory: %v", err)
+	}
+
+	// Touched memory is in the kernel's figure, and must not count twice.
+	clear(first.Bytes(a, 20*mib))
+	free -= 20 * mib
+	wantFree(40 * mib)
+
+	if err := first.Free(a); err != nil {
+		t.Fatal(err)
+	}
+	free += 20 * mib
+	wantFree(100 * mib)
 }

@@ -6,28 +6,23 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/testenv"
 )
 
 const mib = 1 << 20
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
 func open(t *testing.T, d driver.Device) *context {
-	c := must(d.Open()).(*context)
+	c := testenv.Must(d.Open()).(*context)
 	t.Cleanup(func() { _ = c.Close() })
 	return c
 }
 
 func TestSliceOutlivesItsContext(t *testing.T) {
 	c := open(t, New())
-	stale := c.Bytes(must(c.Alloc(mib)), mib)
+	stale := c.Bytes(testenv.Must(c.Alloc(mib)), mib)
 	stale[mib-1] = 7
 	if err := c.Close(); err != nil {
 		t.Fatal(err)
@@ -42,7 +37,7 @@ func TestRangesPassToLaterContexts(t *testing.T) {
 	seen := map[driver.Addr]bool{}
 	for range 50 {
 		c := open(t, New())
-		seen[must(c.Reserve(64*mib))] = true
+		seen[testenv.Must(c.Reserve(64*mib))] = true
 		if err := c.Close(); err != nil {
 			t.Fatal(err)
 		}
@@ -54,7 +49,7 @@ func TestRangesPassToLaterContexts(t *testing.T) {
 
 func TestSpansNeverOverlapAndMergeAgain(t *testing.T) {
 	var s space
-	whole := must(s.take(1024 * hugePage))
+	whole := testenv.Must(s.take(1024 * hugePage))
 	put := func(r span) {
 		if err := s.put(r); err != nil {
 			t.Fatal(err)
@@ -70,7 +65,7 @@ func TestSpansNeverOverlapAndMergeAgain(t *testing.T) {
 			held = slices.Delete(held, i, i+1)
 		}
 		n := 1 + r.Int64N(8*hugePage)
-		got := must(s.take(n))
+		got := testenv.Must(s.take(n))
 		if got.size < n || got.addr%hugePage != 0 || slices.ContainsFunc(held, func(h span) bool { return h.addr < got.end() && got.addr < h.end() }) {
 			t.Fatalf("%v for %d bytes, with %v held", got, n, held)
 		}
@@ -85,10 +80,10 @@ func TestSpansNeverOverlapAndMergeAgain(t *testing.T) {
 }
 
 func TestRefusesWhatWouldBeKilled(t *testing.T) {
-	free, measured := int64(64*mib), 0
-	c := open(t, &device{memory: func() (int64, int64, error) { measured++; return 128 * mib, free, nil }})
-	a := must(c.Reserve(256 * mib))
-	pages := []driver.Page{must(c.NewPage(64 * mib)), must(c.NewPage(62 * mib)), must(c.NewPage(2 * mib))}
+	free := int64(64 * mib)
+	c := open(t, &device{newRoom(func() (int64, int64, error) { return 128 * mib, free, nil })})
+	a := testenv.Must(c.Reserve(256 * mib))
+	pages := []driver.Page{testenv.Must(c.NewPage(64 * mib)), testenv.Must(c.NewPage(62 * mib)), testenv.Must(c.NewPage(2 * mib))}
 	if _, err := c.NewPage(2 * mib); !errors.Is(err, driver.ErrOutOfMemory) {
 		t.Errorf("a page beyond the total: %v", err)
 	}
@@ -104,17 +99,30 @@ func TestRefusesWhatWouldBeKilled(t *testing.T) {
 			t.Errorf("a block of %d bytes: %v", n, err)
 		}
 	}
-	measured = 0
-	if err := c.Map(a+126*mib, pages[2:]); err != nil || measured != 0 {
-		t.Errorf("a small request measured %d times: %v", measured, err)
-	}
 }
 
 func TestWrongAddressDiscardsNothing(t *testing.T) {
 	c := open(t, New())
-	block := must(c.Alloc(hugePage))
+	block := testenv.Must(c.Alloc(hugePage))
 	c.Bytes(block, 1)[0] = 7
 	if c.Unmap(block, hugePage) == nil || c.Unreserve(block) == nil || open(t, New()).Free(block) == nil || c.Bytes(block, 1)[0] != 7 {
 		t.Error("a block was treated as something else")
+	}
+}
+
+func TestOneMeasurementServesABurstOfSmallRequests(t *testing.T) {
+	measured, clock := 0, time.Now()
+	r := newRoom(func() (int64, int64, error) { measured++; return 1024 * mib, 800 * mib, nil })
+	r.now = func() time.Time { return clock }
+	c := open(t, &device{r})
+	for range 10 {
+		testenv.Must(c.Alloc(2 * mib))
+		if _, _, err := c.EstimateMemory(); err != nil || measured != 1 {
+			t.Fatalf("measured %d times: %v", measured, err)
+		}
+	}
+	clock = clock.Add(readingLifetime)
+	if _, _, err := c.EstimateMemory(); err != nil || measured != 2 {
+		t.Errorf("after a while it has measured %d times: %v", measured, err)
 	}
 }

@@ -62,7 +62,8 @@ func (s *space) reuse(n int64) (span, bool) {
 		return span{}, false
 	}
 	got := span{s.idle[best].addr, n}
-	if s.idle[best] = (span{got.end(), s.idle[best].size - n}); s.idle[best].size == 0 {
+	s.idle[best] = span{got.end(), s.idle[best].size - n}
+	if s.idle[best].size == 0 {
 		s.idle = slices.Delete(s.idle, best, best+1)
 	}
 	return got, true

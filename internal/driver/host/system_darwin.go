@@ -34,6 +34,9 @@ func discard(s span) error {
 	return nil
 }
 
+// absentBytes has nothing to do, since nothing is counted where free memory does not bind.
+func absentBytes(span) []int64 { return nil }
+
 func preferHugePages(span) {}
 
 func processorName() string {

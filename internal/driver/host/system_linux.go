@@ -2,11 +2,13 @@ package host
 
 import (
 	"bufio"
+	"bytes"
 	"fmt"
 	"os"
 	"runtime"
 	"strings"
 	"sync"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -27,6 +29,23 @@ func discard(s span) error {
 		return fmt.Errorf("host: giving back %d bytes: %w", s.size, err)
 	}
 	return nil
+}
+
+// absentBytes returns how much of each huge page in s is not resident. If the kernel will
+// not say, all count as resident.
+func absentBytes(s span) []int64 {
+	pageSize := int64(os.Getpagesize())
+	absent := make([]int64, s.size/hugePage)
+	resident := make([]byte, s.size/pageSize)
+	_, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(s.addr), uintptr(s.size), uintptr(unsafe.Pointer(&resident[0])))
+	if errno != 0 {
+		return absent
+	}
+	perHugePage := hugePage / pageSize
+	for i := range absent {
+		absent[i] = pageSize * int64(bytes.Count(resident[int64(i)*perHugePage:][:perHugePage], []byte{0}))
+	}
+	return absent
 }
 
 // preferHugePages makes first touches several times cheaper. A kernel without
