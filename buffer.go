@@ -72,7 +72,7 @@ func (b *Buffer) HostArray() (Array, error) {
 	}
 	data, ok := b.span.Bytes()
 	if !ok {
-		return Array{}, b.ref.notOnHost(b.home)
+		return Array{}, b.ref.notOnHostError(b.home)
 	}
 	return Array{DType: b.ref.dtype, Shape: slices.Clone(b.ref.shape()), Data: data}, nil
 }
@@ -84,28 +84,28 @@ func (b *Buffer) Release() error {
 		return errReleased
 	}
 	bufferWatcher.stop(&b.guard)
-	return b.ref.st.takeBack(b.on())
+	return b.ref.st.endBorrow(b.on())
 }
 
 // Access calls fn with the tensor's own memory, under a borrow, and returns fn's error.
 // The slice must not be used after fn returns; its capacity equals its length. A tensor
 // of another type gives [ErrDType], and one that the CPU cannot address [ErrNotHost].
 func Access[T Element](t *Tensor, fn func([]T) error) error {
-	if err := t.holds(dtypeOf[T]()); err != nil {
+	if err := t.checkDType(dtypeOf[T]()); err != nil {
 		return err
 	}
 	if fn == nil {
 		return nilArgument("function")
 	}
-	home, span, err := t.lend(nil)
+	home, span, err := t.startBorrow(nil)
 	if err != nil {
 		return err
 	}
 	return finally(func() error {
 		data, ok := span.Bytes()
 		if !ok {
-			return t.notOnHost(home)
+			return t.notOnHostError(home)
 		}
-		return fn(elementsOf[T](data))
-	}, func() error { return t.st.takeBack(nil) })
+		return t.guardMapping(span, func() error { return fn(elementsOf[T](data)) })
+	}, func() error { return t.st.endBorrow(nil) })
 }

@@ -15,6 +15,8 @@ import (
 func Cleanup(vs ...any) (Report, error) {
 	var c cleaning
 	for _, v := range vs {
+		err := eachHolding(v, func(*Tensor) {}, c.close)
+		c.err = appendError(c.err, err)
 		for path, t := range Tensors(v) {
 			if t.valid() {
 				_, last, err := t.free()
@@ -33,17 +35,26 @@ type cleaning struct {
 	err     error
 }
 
+// close closes a Holder. Its device is not known, so the report names none.
+func (c *cleaning) close(h Holder) {
+	n := h.MemoryHeld()
+	c.err = appendError(c.err, h.Close())
+	if n > 0 {
+		c.report.Freed = append(c.report.Freed, TensorInfo{Name: fmt.Sprintf("%T", h), DType: Uint8, Shape: []int{int(n)}, Bytes: n})
+		c.report.Bytes += n
+	}
+}
+
 // note records that r was freed, and whether it was its storage's last reference.
 func (c *cleaning) note(r *ref, path string, last bool, err error) {
-	c.err = also(c.err, err)
+	c.err = appendError(c.err, err)
 	if h := r.st.home.Load(); !slices.Contains(c.handles, h) {
 		c.handles = append(c.handles, h)
 	}
 	info, ok := c.seen[r.st]
 	if !ok {
-		if info = r.info(); info.Name == "" {
-			info.Name = path
-		}
+		info = r.info()
+		info.Name = cmp.Or(info.Name, path)
 	}
 	switch {
 	case last:
@@ -61,7 +72,7 @@ func (c *cleaning) finish() (Report, error) {
 	c.report.After = map[Device]Stats{}
 	for _, h := range c.handles {
 		if !h.isClosed() {
-			c.err = also(c.err, h.EmptyCache())
+			c.err = appendError(c.err, h.EmptyCache())
 		}
 		c.report.After[h.device] = h.Stats()
 	}

@@ -1,9 +1,12 @@
 package berth
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"time"
 
 	"github.com/berth/berth/internal/driver/backends"
@@ -13,8 +16,9 @@ import (
 // A Platform is the machine that a Manager runs on. Only package berthtest makes one.
 type Platform = backends.Set
 
-// A Config holds a Manager's settings. Start from [DefaultConfig]: every field means
-// what it says, zero included.
+// A Config holds a Manager's settings. In one that you write out, a zero field means its
+// default. To set a field to zero, change it in the result of [DefaultConfig] or
+// [Manager.Config], where every field means what it says.
 type Config struct {
 	// Devices are the GPUs that the Manager may choose, in order of preference. Nil
 	// means all; an empty list, or only the CPU, means none. A device that is asked for
@@ -26,7 +30,7 @@ type Config struct {
 	Headroom float64
 
 	// Retries is how many times placement looks for room, or for a borrow to end,
-	// RetryWait apart. Zero still looks once.
+	// RetryWait apart. It looks at least once.
 	Retries   int
 	RetryWait time.Duration
 
@@ -48,12 +52,14 @@ type Config struct {
 	// profiles. It costs about a microsecond a tensor.
 	RecordStacks bool
 
-	// LedgerDir is the directory through which processes share the devices. Empty
-	// means no ledger. It is fixed by [New].
+	// LedgerDir is the directory through which processes share the devices. Clear it
+	// in DefaultConfig's result for no ledger. It is fixed by [New].
 	LedgerDir string
 
 	// Platform is nil for the real machine. It is fixed by [New].
 	Platform *Platform
+
+	hasDefaults bool // they are filled in, so a zero field means zero
 }
 
 // DefaultConfig returns all devices, a headroom of 0.1, 10 retries 100 ms apart,
@@ -66,7 +72,39 @@ func DefaultConfig() Config {
 		RetryWait: 100 * time.Millisecond,
 		LogLevel:  slog.LevelDebug,
 		LedgerDir: ledger.DefaultDir(),
+
+		hasDefaults: true,
 	}
+}
+
+// withDefaults fills the zero fields of a Config that the caller wrote out.
+func (c Config) withDefaults() Config {
+	if c.hasDefaults {
+		return c
+	}
+	defaults := DefaultConfig()
+	c.Headroom = cmp.Or(c.Headroom, defaults.Headroom)
+	c.Retries = cmp.Or(c.Retries, defaults.Retries)
+	c.RetryWait = cmp.Or(c.RetryWait, defaults.RetryWait)
+	c.LogLevel = cmp.Or(c.LogLevel, defaults.LogLevel)
+	c.LedgerDir = cmp.Or(c.LedgerDir, defaults.LedgerDir)
+	c.hasDefaults = true
+	return c
+}
+
+func (c Config) check() error {
+	isFraction := c.Headroom >= 0 && c.Headroom <= 1 // false for NaN
+	switch {
+	case !isFraction:
+		return fmt.Errorf("berth: Headroom is %v; it is a fraction from 0 to 1, such as 0.1", c.Headroom)
+	case c.Retries < 0:
+		return fmt.Errorf("berth: Retries is %d; it cannot be negative", c.Retries)
+	case c.RetryWait < 0:
+		return fmt.Errorf("berth: RetryWait is %v; it cannot be negative", c.RetryWait)
+	case slices.ContainsFunc(c.Devices, Device.IsZero):
+		return errors.New("berth: Devices holds the zero Device; name each device, or leave the list nil for all")
+	}
+	return nil
 }
 
 // settings is a checked Config, which never changes once a Manager has it.

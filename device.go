@@ -59,6 +59,9 @@ func ParseDevice(s string) (Device, error) {
 	}
 	shown := text.Truncate(s, 40)
 	kind, digits, indexed := strings.Cut(strings.ToLower(name), ":")
+	if isAuto(name) {
+		return Device{}, errors.New(`berth: "auto" is no one device; Manager.Ensure and Manager.NewScope take it, and choose one`)
+	}
 	if !slices.Contains(torchKinds, Kind(kind)) {
 		return Device{}, fmt.Errorf("berth: unknown device %q; write cpu, mps, cuda or cuda:N", shown)
 	}
@@ -67,10 +70,16 @@ func ParseDevice(s string) (Device, error) {
 	}
 	index, err := strconv.Atoi(digits)
 	if err != nil || index < 0 || index > maxIndex || strconv.Itoa(index) != digits {
-		return Device{}, fmt.Errorf("berth: device %q has a bad index; write one plain number from 0 to %d, as in %s:0", shown, maxIndex, kind)
+		return Device{}, fmt.Errorf("berth: device %q has a bad index; write one plain number from 0 to %d, as in %s:0",
+			shown, maxIndex, kind)
 	}
 	return Device{Kind(kind), index, true}, nil
 }
+
+func isAuto(name string) bool { return strings.EqualFold(strings.TrimSpace(name), "auto") }
+
+// isBare reports whether d names a kind that has several devices, but none of them.
+func (d Device) isBare() bool { return !d.indexed && driver.Kind(d.kind).Numbered() }
 
 // Kind returns the device's kind, which is empty for the zero Device.
 func (d Device) Kind() Kind { return d.kind }
@@ -95,9 +104,9 @@ func (d Device) String() string {
 // MarshalText returns [Device.String].
 func (d Device) MarshalText() ([]byte, error) { return []byte(d.String()), nil }
 
-// UnmarshalText reads as [ParseDevice] does, but takes blank text as the zero Device.
+// UnmarshalText reads as [ParseDevice] does, but takes "auto" and blank text as the zero Device.
 func (d *Device) UnmarshalText(text []byte) error {
-	if strings.TrimSpace(string(text)) == "" {
+	if strings.TrimSpace(string(text)) == "" || isAuto(string(text)) {
 		*d = Device{}
 		return nil
 	}
@@ -115,8 +124,8 @@ func compareDevices(a, b Device) int {
 // nameOf returns a device's canonical name.
 func nameOf(dev driver.Device) Device {
 	info := dev.Info()
-	if info.Kind == driver.CUDA {
-		return CUDA(info.Index)
+	if info.Kind.Numbered() {
+		return Device{Kind(info.Kind), info.Index, true}
 	}
 	return Device{kind: Kind(info.Kind)}
 }

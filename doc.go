@@ -4,6 +4,8 @@
 //
 // A [Manager] knows the devices and gives a [Handle] for each. A Handle makes a
 // [Tensor] for the caller to free; a [Scope] makes tensors and frees them together.
+// [Manager.NewScope] gives one in a single call, and [Handle.Reserve] one that has waited
+// for its room.
 //
 // # Ownership
 //
@@ -17,7 +19,8 @@
 // # Words
 //
 // Live bytes are those of tensors. Reserved bytes are what a device's pool holds,
-// live or cached. Headroom is what placement leaves alone. A pinned tensor stays on
+// live or cached. Bytes that [Handle.Reserve] has promised to a scope are set aside.
+// Headroom is what placement leaves alone. A pinned tensor stays on
 // its device; PyTorch's pinned memory is called page-locked here. A lease is between
 // processes, a borrow within one.
 //

@@ -2,6 +2,7 @@ package berth
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/berth/berth/internal/memory/dtype"
 )
@@ -11,7 +12,7 @@ import (
 type DType uint8
 
 // The element types are PyTorch's, without its quantized and placeholder ones. Those
-// that Go has no type for are reached through [Array.Convert] or [Tensor.Bitcast].
+// that Go has no type for are reached through [Values], [Tensor.Convert] or [Tensor.Bitcast].
 const (
 	Bool           = DType(dtype.Bool)
 	Uint8          = DType(dtype.Uint8)
@@ -122,6 +123,8 @@ func (d DType) alignment() int64 {
 	return int64(d.ItemSize())
 }
 
+const maxRank = 64 // dimensions, as in numpy
+
 // sizeOf returns the bytes of a tensor, if there can be one of that type and shape.
 func sizeOf(dt DType, shape []int) (int64, error) {
 	if !dtype.DType(dt).Valid() {
@@ -135,4 +138,26 @@ func sizeOf(dt DType, shape []int) (int64, error) {
 		return 0, errorf(ErrShape, "%w", err)
 	}
 	return n, nil
+}
+
+// inferShape returns shape with its -1, if it has one, replaced by what makes count
+// elements. If nothing does, the -1 stays, for the caller's check to refuse.
+func inferShape(shape []int, count int) []int {
+	i := slices.Index(shape, -1)
+	if i < 0 {
+		return shape
+	}
+	full := slices.Clone(shape)
+	full[i] = 1
+	rest, err := sizeOf(Uint8, full)
+	if err != nil || rest == 0 || int64(count)%rest != 0 {
+		return shape
+	}
+	full[i] = int(int64(count) / rest)
+	return full
+}
+
+// widensTo reports whether d is a float whose every value the float type to has too.
+func (d DType) widensTo(to DType) bool {
+	return (to == Float32 || to == Float64) && dtype.DType(d).IsFloat() && d.ItemSize() < to.ItemSize()
 }

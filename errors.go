@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+
+	"github.com/berth/berth/internal/text/errtext"
 )
 
 // The kinds of failure. Test for them with [errors.Is], never with ==: the errors that
@@ -35,8 +37,8 @@ var (
 	// ErrUnavailable means that a device, or a library that it needs, is missing or broken.
 	ErrUnavailable = errors.New("berth: device is unavailable")
 
-	// ErrOutOfMemory means that a device or its limit has no room. Where an allocation or
-	// a placement was refused, the error is an [*OutOfMemoryError].
+	// ErrOutOfMemory means that a device or its limit has no room. Where an allocation,
+	// a reservation or a placement was refused, the error is an [*OutOfMemoryError].
 	ErrOutOfMemory = errors.New("berth: out of memory")
 
 	// ErrBusy means that a lease cannot be had now, but could be later.
@@ -50,8 +52,8 @@ var (
 // nilArgument is the error for a nil function, reader, writer or context.
 func nilArgument(what string) error { return fmt.Errorf("berth: the %s is nil; pass one", what) }
 
-// ended returns an error unless ctx allows more work.
-func ended(ctx context.Context, doing string) error {
+// checkContext returns an error unless ctx allows more work.
+func checkContext(ctx context.Context, doing string) error {
 	if ctx == nil {
 		return nilArgument("context")
 	}
@@ -61,20 +63,9 @@ func ended(ctx context.Context, doing string) error {
 	return nil
 }
 
-// A worded error has its own message and matches each of its causes.
-type worded struct {
-	msg    string
-	causes []error
-}
-
-func (e *worded) Error() string { return e.msg }
-
-func (e *worded) Unwrap() []error { return e.causes }
-
 // errorf returns an error that matches kind, and whatever format wraps with %w.
 func errorf(kind error, format string, args ...any) error {
-	err := fmt.Errorf("berth: "+format, args...)
-	return &worded{err.Error(), []error{kind, err}}
+	return errtext.Newf(kind, "berth: "+format, args...)
 }
 
 // An OutOfMemoryError says where a device's memory has gone. It matches
@@ -87,6 +78,7 @@ type OutOfMemoryError struct {
 	Cached      Size // reserved by this Manager but not live
 	LargestGap  Size // the largest piece of Cached; zero where placement refused
 	Others      Size // in use by other processes, other libraries and the driver
+	SetAside    Size // by Handle.Reserve, and not yet used
 	Leased      Size // free, but promised to other jobs
 	Headroom    Size // left alone by Send and Place; zero for a plain allocation
 	Limit       Size // from Handle.SetLimit; zero for none
@@ -101,6 +93,9 @@ func (e *OutOfMemoryError) Error() string {
 		fmt.Fprintf(&b, " with a largest gap of %s", e.LargestGap)
 	}
 	fmt.Fprintf(&b, ", %s held by others", e.Others)
+	if e.SetAside > 0 {
+		fmt.Fprintf(&b, ", %s set aside by Reserve", e.SetAside)
+	}
 	if e.Leased > 0 {
 		fmt.Fprintf(&b, ", %s leased to other jobs", e.Leased)
 	}
@@ -121,8 +116,8 @@ func (e *OutOfMemoryError) Error() string {
 // Is reports whether target is [ErrOutOfMemory].
 func (e *OutOfMemoryError) Is(target error) bool { return target == ErrOutOfMemory }
 
-// also returns err unchanged, unless a later step has failed too.
-func also(err, later error) error {
+// appendError returns err unchanged, unless a later step has failed too.
+func appendError(err, later error) error {
 	if later == nil {
 		return err
 	}
@@ -131,6 +126,6 @@ func also(err, later error) error {
 
 // finally returns the errors of fn and of end, which is called even if fn panics.
 func finally(fn, end func() error) (err error) {
-	defer func() { err = also(err, end()) }()
+	defer func() { err = appendError(err, end()) }()
 	return fn()
 }

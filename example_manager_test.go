@@ -176,13 +176,13 @@ func ExampleManager_LogMemory() {
 }
 
 func ExampleManager_FindDevice() {
-	m := machineWith(8*berth.GiB, 24*berth.GiB)
+	m := machineWith(8*berth.MiB, 24*berth.MiB)
 	defer m.Close()
 	ctx := context.Background()
 
-	fmt.Println(m.FindDevice(ctx, berth.Request{Bytes: 10 * berth.GiB, Disperse: true}))
-	fmt.Println(m.FindDevice(ctx, berth.Request{Bytes: 30 * berth.GiB}))
-	_, err := m.FindDevice(ctx, berth.Request{Bytes: 30 * berth.GiB, RequireGPU: true})
+	fmt.Println(m.FindDevice(ctx, berth.Request{Bytes: 10 * berth.MiB, Disperse: true}))
+	fmt.Println(m.FindDevice(ctx, berth.Request{Bytes: 30 * berth.MiB}))
+	_, err := m.FindDevice(ctx, berth.Request{Bytes: 30 * berth.MiB, RequireGPU: true})
 	fmt.Println(errors.Is(err, berth.ErrOutOfMemory))
 	// Output:
 	// cuda:1 <nil>

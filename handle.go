@@ -1,18 +1,30 @@
 package berth
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/driver/host"
 	"github.com/berth/berth/internal/memory/alloc"
-	"github.com/berth/berth/internal/memory/brief"
 	"github.com/berth/berth/internal/memory/transfer"
 	"github.com/berth/berth/internal/queue/ledger"
+	"github.com/berth/berth/internal/system/callsite"
 )
+
+// A Handle opens its device when it first needs memory, and closes it when its last
+// user leaves. The users are the Manager until Close, each storage, and each call that
+// is about to reach the driver. So a borrow that outlasts Close keeps the device open,
+// and nothing reaches a closed context.
+//
+// It lists the storages whose home it is, for Live, Close and the spiller. Each is on one
+// of two lists, present or spilled.
+//
+// Its other methods are in handle_alloc.go (making tensors), handle_reserve.go (waiting
+// for room) and handle_room.go (how much room there is).
 
 // A Handle is one device of a Manager, with the same methods for every kind. It is an
 // [Allocator] whose tensors the caller frees. It comes from [Manager.Handle] and needs no
@@ -32,14 +44,16 @@ type Handle struct {
 
 	placing sync.Mutex // makes a look for room and the allocations after it one step
 
-	ooms, leaks, overdrafts atomic.Int64
+	budget    budget
+	collector collector
 
-	mu      brief.Mutex // innermost: nothing is locked or called under it
+	views, charged, ooms, leaks, overdrafts atomic.Int64
+
+	mu      sync.Mutex // innermost: nothing is locked or called under it
 	present storageList
 	spilled storageList
-	users   int // storages, calls in progress, and the Manager itself until Close
-	lastID  uint64
-	closed  bool
+	users   int         // storages, calls in progress, and the Manager itself until Close
+	closed  atomic.Bool // set under mu
 }
 
 func newHandle(m *Manager, dev driver.Device) *Handle {
@@ -62,29 +76,35 @@ type DeviceInfo struct {
 }
 
 // Memory is a device's memory at one moment. On the CPU, Total and Free respect the
-// cgroup, and reclaimable page cache counts as free.
+// cgroup, and reclaimable page cache counts as free. Tensors count as used even before
+// they are first touched.
 type Memory struct {
 	Total, Free Size
 
 	// Available is what Send and Place could put there: free and cached memory, less
-	// headroom and what other jobs have leased, and within the limit.
+	// headroom, reservations and other jobs' leases, and within the limit.
 	Available Size
 }
 
 // Stats describes one Manager's use of one device.
 type Stats struct {
-	Live, PeakLive         Size // in tensors
+	Live, PeakLive         Size // in tensors and charges
 	Reserved, PeakReserved Size // held from the driver: live or cached
 	Spilled                Size // in tensors that are on the host for now, and live there
 	Limit                  Size // zero for none
+	Charged                Size // the part of Live and Reserved that is from Scope.Charge
+	SetAside               Size // by Reserve and TryReserve, and not yet used; not part of Live or Reserved
+	KeptFree               Size // as given to KeepFree
 
 	Tensors     int64 // storages that are live or spilled; views do not count
+	Views       int64 // that are not freed; if it only grows, see Scope.View
+	Waiting     int64 // calls of Reserve that are in line
 	Allocs      int64 // blocks handed out so far
 	DriverCalls int64 // calls that took, mapped or gave back memory
 	PageMoves   int64 // idle pages moved to where they were needed
 	OOMs        int64 // allocations that failed for lack of room
-	Leaks       int64 // tensors and borrows that were dropped without being freed
-	Overdrafts  int64 // allocations by Handle.Overdraft that went past the limit or the ledger
+	Leaks       int64 // tensors, borrows, reservations and models that were dropped without being freed
+	Overdrafts  int64 // overdrafts, charges and reserved tensors that went past the limit or the ledger
 }
 
 // Device returns the device's canonical name.
@@ -111,7 +131,7 @@ func (h *Handle) Memory() (Memory, error) {
 	if !h.valid() {
 		return Memory{}, errNoAllocator
 	}
-	r, err := h.room(h.m.settings.Load())
+	r, err := h.placementRoom(h.m.settings.Load())
 	return Memory{Total: Size(r.total), Free: Size(r.free), Available: Size(r.available)}, err
 }
 
@@ -120,16 +140,39 @@ func (h *Handle) Stats() Stats {
 	if h == nil {
 		return Stats{}
 	}
-	s := Stats{Limit: Size(h.limit.Load()), OOMs: h.ooms.Load(), Leaks: h.leaks.Load(), Overdrafts: h.overdrafts.Load()}
-	if o := h.opened.Load(); o != nil {
-		p := o.pool.Stats()
-		s.Live, s.PeakLive, s.Reserved, s.PeakReserved = Size(p.Live), Size(p.PeakLive), Size(p.Reserved), Size(p.PeakReserved)
-		s.Allocs, s.DriverCalls, s.PageMoves = p.Allocs, p.DriverCalls, p.PageMoves
-	}
+	pool := h.poolStats()
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	s.Tensors, s.Spilled = h.present.count+h.spilled.count, Size(h.spilled.bytes)
-	return s
+	return Stats{
+		Live: Size(pool.Live), PeakLive: Size(pool.PeakLive), Reserved: Size(pool.Reserved), PeakReserved: Size(pool.PeakReserved),
+		Spilled: Size(h.spilled.bytes), Limit: Size(h.limit.Load()), Charged: Size(h.charged.Load()),
+		SetAside: Size(h.budget.setAside.Load()), KeptFree: Size(h.budget.keptFree.Load()),
+		Tensors: h.present.count + h.spilled.count, Views: h.views.Load(), Waiting: h.budget.waiting.Load(),
+		Allocs: pool.Allocs, DriverCalls: pool.DriverCalls, PageMoves: pool.PageMoves,
+		OOMs: h.ooms.Load(), Leaks: h.leaks.Load(), Overdrafts: h.overdrafts.Load(),
+	}
+}
+
+func (h *Handle) poolStats() alloc.Stats {
+	if o := h.opened.Load(); o != nil {
+		return o.pool.Stats()
+	}
+	return alloc.Stats{}
+}
+
+// ReportLeak logs that n bytes were dropped without being freed, and counts that in
+// [Stats.Leaks]. It is for the cleanup of a [Holder], such as a model, that was never closed.
+func (h *Handle) ReportLeak(what string, n Size) {
+	if h.valid() {
+		h.reportLeak(what, TensorInfo{Name: what, Device: h.device, DType: Uint8, Shape: []int{int(n)}, Bytes: n})
+	}
+}
+
+// reportLeak logs a leak, with info under the key "tensor", then counts it.
+func (h *Handle) reportLeak(what string, info TensorInfo) {
+	where := cmp.Or(callsite.Line(info.Stack), "unknown; set Config.RecordStacks")
+	h.m.Logger().Warn("berth: leak: "+what, "tensor", info, "made_at", where)
+	h.leaks.Add(1)
 }
 
 // ResetPeaks lowers PeakLive and PeakReserved to the current figures.
@@ -168,7 +211,7 @@ func (h *Handle) WithEmptyCache(fn func(*Scope) error) error {
 	return finally(func() error { return fn(s) }, func() error {
 		err := s.Close()
 		collectGarbage()
-		return also(err, h.EmptyCache())
+		return appendError(err, h.EmptyCache())
 	})
 }
 
@@ -183,6 +226,7 @@ func (h *Handle) SetLimit(n Size) error {
 	if !h.valid() {
 		return errNoAllocator
 	}
+	defer h.budget.wake()
 	h.opening.Lock()
 	defer h.opening.Unlock()
 	h.limit.Store(int64(n))
@@ -203,11 +247,6 @@ func (h *Handle) SetExpandableSegments(on bool) error {
 	return h.ifOpen("switch the segments of", func(o *openDevice) error { return o.pool.SetExpandable(on) })
 }
 
-// A Handle opens its device when it first needs memory, and closes it when its last
-// user leaves. The users are the Manager until Close, each storage, and each call that
-// is about to reach the driver. So a borrow that outlasts Close keeps the device open,
-// and nothing reaches a closed context.
-
 // An openDevice is what a Handle has once its device is open.
 type openDevice struct {
 	ctx    driver.Context
@@ -216,48 +255,51 @@ type openDevice struct {
 	port   *transfer.Port
 }
 
-// open returns the open device. Unless the caller is a user, only its pool may be
-// called, which refuses once it is closed.
-func (h *Handle) open() (*openDevice, error) {
-	if o := h.opened.Load(); o != nil {
-		return o, nil
+// open makes sure that h.opened is set. Unless the caller is a user, only the pool there
+// may be called, which refuses once it is closed.
+func (h *Handle) open() error {
+	if h.opened.Load() != nil {
+		return nil
 	}
-	if err := h.enter(); err != nil {
-		return nil, err
+	if err := h.addUser(); err != nil {
+		return err
 	}
-	o, err := h.openOnce()
-	return o, errors.Join(err, h.leave())
+	err := h.openOnce()
+	return appendError(err, h.removeUser())
 }
 
-func (h *Handle) openOnce() (*openDevice, error) {
+func (h *Handle) openOnce() error {
 	h.opening.Lock()
 	defer h.opening.Unlock()
-	if o := h.opened.Load(); o != nil {
-		return o, nil
+	if h.opened.Load() != nil {
+		return nil
 	}
 	ctx, err := h.dev.Open()
 	if errors.Is(err, driver.ErrOutOfMemory) {
-		return nil, errorf(ErrOutOfMemory, "%s is too full to be opened (%w); choose another device, or wait for room with Manager.Acquire", h.device, err)
+		return errorf(ErrOutOfMemory, "%s is too full to be opened (%w); choose another device, or wait for room with Manager.Acquire",
+			h.device, err)
 	}
 	if err != nil {
-		return nil, errorf(ErrUnavailable, "cannot open %s: %w", h.device, err)
+		return errorf(ErrUnavailable, "cannot open %s: %w", h.device, err)
 	}
-	o := &openDevice{ctx: ctx, port: transfer.New(ctx)}
+	config := alloc.Config{Context: ctx, Memory: h.dev.Memory}
+	if estimator, ok := ctx.(host.Estimator); ok {
+		config.Memory = estimator.EstimateMemory
+	}
+	if h.m.account != nil {
+		config.Gate = h.m.account.Gate(h.shared)
+	}
+	o := &openDevice{ctx: ctx, pool: alloc.New(config), port: transfer.New(ctx)}
 	o.fencer, _ = ctx.(driver.Fencer)
-	memory := h.dev.Memory
-	if h.isHost() {
-		memory = alloc.Seldom(memory, time.Now) // it reads several files
-	}
-	o.pool = alloc.New(alloc.Config{Context: ctx, Memory: memory, Gate: h.gate()})
 	err = o.pool.SetLimit(h.limit.Load())
 	if err == nil && h.fixedSegments {
 		err = o.pool.SetExpandable(false)
 	}
 	if err != nil {
-		return nil, h.failed("set up", errors.Join(err, ctx.Close()))
+		return h.failed("set up", errors.Join(err, ctx.Close()))
 	}
 	h.opened.Store(o)
-	return o, nil
+	return nil
 }
 
 // ifOpen calls fn as a user of the device, unless it has never been opened.
@@ -265,13 +307,18 @@ func (h *Handle) ifOpen(verb string, fn func(*openDevice) error) (err error) {
 	if !h.valid() {
 		return errNoAllocator
 	}
-	if err := h.enter(); err != nil {
+	if err := h.addUser(); err != nil {
 		return err
 	}
 	if o := h.opened.Load(); o != nil {
 		err = h.failed(verb, fn(o))
 	}
-	return errors.Join(err, h.leave())
+	return errors.Join(err, h.removeUser())
+}
+
+// span returns the first n bytes of a block of the open device.
+func (h *Handle) span(b alloc.Block, n int64) transfer.Span {
+	return transfer.Span{Port: h.opened.Load().port, Addr: b.Addr, Len: n}
 }
 
 // failed words a driver's error, if there is one.
@@ -282,37 +329,29 @@ func (h *Handle) failed(verb string, err error) error {
 	return fmt.Errorf("berth: cannot %s %s: %w", verb, h.device, err)
 }
 
-// enter adds a user, unless the Manager is closed.
-func (h *Handle) enter() error {
-	h.mu.Enter()
-	defer h.mu.Leave()
-	if h.closed {
+// addUser keeps the device open until removeUser, unless the Manager is closed.
+func (h *Handle) addUser() error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.closed.Load() {
 		return errManagerClosed
 	}
 	h.users++
 	return nil
 }
 
-// leave removes a user, and closes the device after the last.
-func (h *Handle) leave() error {
-	h.mu.Enter()
-	return h.dropUsers(1)
+// removeUser closes the device if that was its last user.
+func (h *Handle) removeUser() error {
+	h.mu.Lock()
+	return h.removeUserAndUnlock()
 }
 
-// dropUsers is leave for n users. h.mu must have been entered, and is left.
-func (h *Handle) dropUsers(n int) error {
-	h.users -= n
-	last := h.users == 0
-	h.mu.Leave()
-	if last {
-		return h.closeDevice()
-	}
-	return nil
-}
-
-func (h *Handle) closeDevice() error {
+func (h *Handle) removeUserAndUnlock() error {
+	h.users--
+	wasLast := h.users == 0
+	h.mu.Unlock()
 	o := h.opened.Load()
-	if o == nil {
+	if !wasLast || o == nil {
 		return nil
 	}
 	return h.failed("close", errors.Join(o.pool.Close(), o.ctx.Close()))
@@ -320,16 +359,65 @@ func (h *Handle) closeDevice() error {
 
 func (h *Handle) refuseNewWork() {
 	h.mu.Lock()
+	h.closed.Store(true)
+	h.mu.Unlock()
+	h.budget.wake()
+}
+
+func (h *Handle) isClosed() bool { return h.closed.Load() }
+
+// listOf returns the list that st belongs on. Like all that follow but register, it needs
+// st.mu held.
+func (h *Handle) listOf(st *storage) *storageList {
+	if st.spilled {
+		return &h.spilled
+	}
+	return &h.present
+}
+
+// register lists a new storage as a user, unless the Manager is closed.
+func (h *Handle) register(st *storage) bool {
+	st.id = lastStorageID.Add(1)
+	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.closed = true
+	if h.closed.Load() {
+		return false
+	}
+	h.present.push(st)
+	h.users++
+	return true
 }
 
-func (h *Handle) isClosed() bool {
-	h.mu.Enter()
-	defer h.mu.Leave()
-	return h.closed
+// unregister takes st off its list, and closes the device if it was the last user.
+func (h *Handle) unregister(st *storage) error {
+	h.mu.Lock()
+	h.listOf(st).remove(st)
+	return h.removeUserAndUnlock()
 }
 
-func (h *Handle) span(b alloc.Block, n int64) transfer.Span {
-	return transfer.Span{Port: h.opened.Load().port, Addr: b.Addr, Len: n}
+// relist makes st the most recently used of the present or the spilled storages.
+func (h *Handle) relist(st *storage, spilled bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.listOf(st).remove(st)
+	st.spilled = spilled
+	h.listOf(st).push(st)
+}
+
+// adopt makes h the home of st. The caller is a user of h. The storage is on neither
+// device's list for a moment, so Manager.storages is held off.
+func (h *Handle) adopt(st *storage) error {
+	h.m.rehoming.RLock()
+	defer h.m.rehoming.RUnlock()
+	former := st.home.Load()
+	err := former.unregister(st)
+	former.views.Add(-st.viewsLocked())
+	h.views.Add(st.viewsLocked())
+	st.home.Store(h)
+	st.spilled = false
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.present.push(st)
+	h.users++
+	return err
 }

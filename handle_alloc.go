@@ -1,15 +1,20 @@
 package berth
 
 import (
+	"cmp"
 	"errors"
-	"runtime"
-	"slices"
-	"sync/atomic"
 	"time"
 
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/memory/alloc"
 )
+
+// An allocation asks the device's pool for a block, and wraps it in a storage. If the pool
+// refuses, berth makes room, cheapest way first, and asks again after each step:
+//
+//  1. the functions given to OnPressure drop what is idle;
+//  2. a garbage collection reclaims tensors that were dropped without being freed;
+//  3. with Config.Spill, the least recently used tensors move to the host.
 
 // An Allocator makes tensors with unspecified contents. A [*Handle] makes them for the
 // caller to free, and a [*Scope] frees them itself. One of your own, which wraps one of
@@ -18,16 +23,15 @@ type Allocator interface {
 	Empty(dt DType, shape ...int) (*Tensor, error)
 }
 
-const (
-	maxRank  = 64 // dimensions, as in numpy
-	maxStack = 32 // recorded frames
-)
+var errNoAllocator = errorf(ErrClosed, "the allocator is nil or was not made by berth; "+
+	"use a Handle from Manager.Handle, whose error says why there is none, or a Scope made on one")
 
 // Empty returns a tensor with unspecified contents, which the caller must free. With no
-// shape it holds one element. On a full device it first collects dropped tensors, and
-// spills idle ones if [Config.Spill] is set; the error is then an [*OutOfMemoryError].
+// shape it holds one element. It does not wait for room; [Handle.Reserve] does. On a full
+// device it first calls the functions of [Handle.OnPressure], reclaims dropped tensors, and
+// spills idle ones if [Config.Spill] is set. The error is then an [*OutOfMemoryError].
 func (h *Handle) Empty(dt DType, shape ...int) (*Tensor, error) {
-	st, err := h.newStorage(dt, shape, (*Handle).allocate)
+	st, err := h.newStorage(dt, shape, nil, (*Handle).allocate)
 	if err != nil {
 		return nil, err
 	}
@@ -38,12 +42,15 @@ func (h *Handle) Empty(dt DType, shape ...int) (*Tensor, error) {
 // wait nor take no for an answer. It goes past the limit and the ledger where they
 // would refuse, counting that in [Stats.Overdrafts], and never waits, collects or
 // spills. Only a full device makes it fail. The caller frees its tensors.
-func (h *Handle) Overdraft() Allocator { return overdraft{h} }
+func (h *Handle) Overdraft() Allocator { return overdraft{h: h} }
 
-type overdraft struct{ h *Handle }
+type overdraft struct {
+	h           *Handle
+	reservation *reservation // to draw on, or nil
+}
 
 func (o overdraft) Empty(dt DType, shape ...int) (*Tensor, error) {
-	st, err := o.h.newStorage(dt, shape, (*Handle).overdraw)
+	st, err := o.h.newStorage(dt, shape, o.reservation, (*Handle).overdraw)
 	if err != nil {
 		return nil, err
 	}
@@ -82,136 +89,101 @@ func (h *Handle) describeStorage(dt DType, shape []int) (*storage, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := h.open(); err != nil {
+	if err := h.open(); err != nil {
 		return nil, err
 	}
-	st := &storage{nbytes: n, refs: 1, home: homePointer{first: h}}
+	st := &storage{nbytes: n, refs: 1}
+	st.home.Store(h)
 	st.first.st, st.first.dtype, st.first.nbytes = st, dt, n
 	st.first.setShape(shape)
-	if h.m.settings.Load().RecordStacks {
-		var pcs [maxStack]uintptr
-		st.first.extras().stack = slices.Clone(pcs[:runtime.Callers(3, pcs[:])])
+	if stack := h.m.recordStack(); stack != nil {
+		st.first.extra = cmp.Or(st.first.extra, &refExtra{})
+		st.first.extra.stack = stack
 	}
 	return st, nil
 }
 
-var errNoAllocator = errorf(ErrClosed, "the allocator is nil or was not made by berth; use a Handle from Manager.Handle, whose error says why there is none, or a Scope made on one")
+// A blockSource returns a block of n > 0 bytes from an open device, and draws them on r
+// unless that is nil.
+type blockSource func(h *Handle, n int64, r *reservation) (alloc.Block, error)
 
-func (h *Handle) newStorage(dt DType, shape []int, take func(*Handle, int64) (alloc.Block, error)) (*storage, error) {
+// newStorage returns a registered storage with one reference.
+func (h *Handle) newStorage(dt DType, shape []int, r *reservation, source blockSource) (*storage, error) {
 	st, err := h.describeStorage(dt, shape)
 	if err != nil {
 		return nil, err
 	}
 	if st.nbytes > 0 {
-		if st.block, err = take(h, st.nbytes); err != nil {
+		if st.block, err = source(h, st.nbytes, r); err != nil {
 			return nil, err
 		}
 	}
+	if r != nil {
+		st.extra = &storageExtra{reservation: r}
+	}
 	if !h.register(st) {
-		h.giveBack(st.block, st.nbytes)
+		h.freeBlock(st.block, st.nbytes)
 		return nil, errManagerClosed
 	}
 	return st, nil
 }
 
-// giveBack frees a block of n bytes that no stream has seen.
-func (h *Handle) giveBack(b alloc.Block, n int64) {
+// freeBlock frees a block of n bytes that no stream is using.
+func (h *Handle) freeBlock(b alloc.Block, n int64) {
 	if n > 0 {
 		h.opened.Load().pool.Free(b)
+		h.budget.wake()
 	}
 }
 
-// allocate returns a block of n bytes, n > 0, from the open device.
-func (h *Handle) allocate(n int64) (alloc.Block, error) {
-	b, err := h.opened.Load().pool.Alloc(n)
-	if err != nil {
-		return h.allocateUnderPressure(n, err)
-	}
-	return b, nil
-}
+func isRefusal(err error) bool { return errors.Is(err, driver.ErrOutOfMemory) }
 
-func (h *Handle) overdraw(n int64) (alloc.Block, error) {
-	b, over, err := h.opened.Load().pool.Overdraw(n)
-	if err != nil {
+// allocate is the [blockSource] of Empty. The caller must hold no lock.
+func (h *Handle) allocate(n int64, r *reservation) (alloc.Block, error) {
+	b, err := h.takeBlock(n, r)
+	if err == nil {
+		return b, nil
+	}
+	if !isRefusal(err) || h.neverFits(n) {
 		return b, h.allocationError(n, err)
 	}
-	if over {
+	for isRefusal(err) && h.budget.evictOne() {
+		b, err = h.takeBlock(n, r)
+	}
+	if isRefusal(err) {
+		b, err = h.collectAndSpill(n, r)
+	}
+	return b, h.allocationError(n, err)
+}
+
+// allocateForMove is allocate for a caller that holds storages locked, and so cannot call
+// out to evictors. It opens the device, and n may be zero.
+func (h *Handle) allocateForMove(n int64) (alloc.Block, error) {
+	if err := h.open(); err != nil || n == 0 {
+		return alloc.Block{}, err
+	}
+	b, err := h.takeBlock(n, nil)
+	if isRefusal(err) && !h.neverFits(n) {
+		b, err = h.collectAndSpill(n, nil)
+	}
+	return b, h.allocationError(n, err)
+}
+
+// overdraw is the [blockSource] of Overdraft.
+func (h *Handle) overdraw(n int64, r *reservation) (alloc.Block, error) {
+	b, err := h.takeBlockPastLimit(n)
+	if err == nil && r != nil {
+		r.draw(n)
+	}
+	return b, h.allocationError(n, err)
+}
+
+func (h *Handle) takeBlockPastLimit(n int64) (alloc.Block, error) {
+	b, wentOver, err := h.opened.Load().pool.Overdraw(n)
+	if wentOver {
 		h.overdrafts.Add(1)
 	}
-	return b, nil
-}
-
-// allocationError words a pool's refusal, and counts it.
-func (h *Handle) allocationError(n int64, err error) error {
-	var full *alloc.OutOfMemory
-	switch {
-	case errors.Is(err, alloc.ErrClosed):
-		return errManagerClosed
-	case !errors.As(err, &full):
-		return h.failed("allocate "+Size(n).String()+" on", err)
-	}
-	h.ooms.Add(1)
-	r, _ := h.room(h.m.settings.Load()) // without the device's figures, the pool's still help
-	r.live, r.cached, r.headroom = full.Live, full.Reserved-full.Live, 0
-	e := h.noRoom(n, r)
-	e.LargestGap = Size(full.LargestGap)
-	return e
-}
-
-// This file is what happens after the pool has refused: collect dropped tensors, spill
-// idle ones, and only then fail.
-
-const (
-	// collectEvery spaces out collections while spilling works, since a spilling
-	// program comes here on most allocations.
-	collectEvery = time.Second
-
-	// busyTries is how often, a millisecond apart, the spiller comes back for storages
-	// that were locked or being copied.
-	busyTries = 100
-)
-
-var lastCollection atomic.Pointer[time.Time]
-
-func collectedLately() bool {
-	at := lastCollection.Load()
-	return at != nil && time.Since(*at) < collectEvery
-}
-
-// allocateUnderPressure tries to get the n bytes that the pool refused with err.
-func (h *Handle) allocateUnderPressure(n int64, err error) (b alloc.Block, _ error) {
-	pool := h.opened.Load().pool
-	full := func() bool { return errors.Is(err, driver.ErrOutOfMemory) }
-	if !full() || h.neverFits(n) {
-		return b, h.allocationError(n, err)
-	}
-	collected := false
-	collect := func() {
-		collectGarbage()
-		collected = true
-		b, err = pool.Alloc(n)
-	}
-	spill := h.spills(h.m.settings.Load())
-	if !spill || !collectedLately() {
-		collect()
-	}
-	for waits := 0; spill && full(); b, err = pool.Alloc(n) {
-		spilled, busy := h.spillOne()
-		if spilled {
-			continue
-		}
-		if waits++; !busy || waits > busyTries {
-			break
-		}
-		time.Sleep(time.Millisecond)
-	}
-	if full() && !collected {
-		collect()
-	}
-	if err != nil {
-		return b, h.allocationError(n, err)
-	}
-	return b, nil
+	return b, err
 }
 
 func (h *Handle) neverFits(n int64) bool {
@@ -220,6 +192,31 @@ func (h *Handle) neverFits(n int64) bool {
 	}
 	total, _, err := h.dev.Memory()
 	return err == nil && n > total
+}
+
+// maxBusyWaits is how often, a millisecond apart, the spiller comes back for storages
+// that were locked or being copied.
+const maxBusyWaits = 100
+
+// collectAndSpill makes room for n bytes that the pool has refused, and takes them.
+func (h *Handle) collectAndSpill(n int64, r *reservation) (alloc.Block, error) {
+	h.collector.collectIfWorthwhile(&h.leaks)
+	b, err := h.takeBlock(n, r)
+	if !h.spills(h.m.settings.Load()) {
+		return b, err
+	}
+	for waits := 0; isRefusal(err); b, err = h.takeBlock(n, r) {
+		spilled, busy := h.spillOne()
+		if spilled {
+			continue
+		}
+		if !busy || waits == maxBusyWaits {
+			break
+		}
+		waits++
+		time.Sleep(time.Millisecond)
+	}
+	return b, err
 }
 
 // spills reports whether moving the device's tensors to the host is allowed and helps.
@@ -233,7 +230,7 @@ func (h *Handle) spillOne() (spilled, busy bool) {
 		return false, busy
 	}
 	defer st.mu.Unlock()
-	if err := st.spill(); err != nil {
+	if err := st.spillLocked(); err != nil {
 		h.m.Logger().Warn("berth: cannot spill to the host", "device", h.device, "error", err)
 		return false, false
 	}
@@ -252,128 +249,31 @@ func (h *Handle) lockVictim() (victim *storage, busy bool) {
 			busy = true
 			continue
 		}
-		if !st.pinned && !st.inUse() && !st.wrapped() && !st.gone {
+		if st.whyFixedLocked() == nil && !st.isInUseLocked() {
 			return st, false
 		}
-		busy = busy || st.copies > 0 || st.gone
+		busy = busy || st.copies > 0
 		st.mu.Unlock()
 	}
 	return nil, busy
 }
 
-// A Handle lists the storages whose home it is, for Live, Close and the spiller. Each
-// is on one of two lists, present or spilled, and counts as a user of the device.
-
-// A storageList is linked through its storages, least recently used first. The
-// Handle's mu guards it.
-type storageList struct {
-	head, tail   *storage
-	count, bytes int64
-}
-
-func (l *storageList) push(st *storage) {
-	st.prev, st.next = l.tail, nil
-	if l.tail != nil {
-		l.tail.next = st
-	} else {
-		l.head = st
+// allocationError words a pool's error, if there is one, and counts a refusal.
+func (h *Handle) allocationError(n int64, err error) error {
+	if err == nil {
+		return nil
 	}
-	l.tail = st
-	l.count++
-	l.bytes += st.nbytes
-}
-
-func (l *storageList) remove(st *storage) {
-	if st.prev != nil {
-		st.prev.next = st.next
-	} else {
-		l.head = st.next
+	if errors.Is(err, alloc.ErrClosed) {
+		return errManagerClosed
 	}
-	if st.next != nil {
-		st.next.prev = st.prev
-	} else {
-		l.tail = st.prev
+	full, ok := errors.AsType[*alloc.OutOfMemory](err)
+	if !ok {
+		return h.failed("allocate "+Size(n).String()+" on", err)
 	}
-	st.prev, st.next = nil, nil
-	l.count--
-	l.bytes -= st.nbytes
-}
-
-// listOf returns the list that st belongs on. st.mu must be held.
-func (h *Handle) listOf(st *storage) *storageList {
-	if st.spilled {
-		return &h.spilled
-	}
-	return &h.present
-}
-
-var storageIDs atomic.Uint64 // the last one that a Handle has set aside
-
-// newID returns an id above all earlier ones of the process. A Handle sets aside a run
-// of them, and draws on it until another Handle has set aside a later one. h.mu must be
-// held.
-func (h *Handle) newID() uint64 {
-	const run = 1 << 10
-	if h.lastID%run == 0 || storageIDs.Load()-h.lastID >= run {
-		h.lastID = storageIDs.Add(run) - run
-	}
-	h.lastID++
-	return h.lastID
-}
-
-// register lists a new storage, unless the Manager is closed.
-func (h *Handle) register(st *storage) bool {
-	h.mu.Enter()
-	open := !h.closed
-	if open {
-		st.id = h.newID()
-		h.present.push(st)
-		h.users++
-	}
-	h.mu.Leave()
-	return open
-}
-
-// unregister takes st off its list, and closes the device if it was the last user.
-// st.mu must be held.
-func (h *Handle) unregister(st *storage) error {
-	h.mu.Enter()
-	h.listOf(st).remove(st)
-	return h.dropUsers(1)
-}
-
-// release is dropBlock and unregister for the storages of retired entries, with one
-// taking of each lock.
-func (h *Handle) release(retired []entry) error {
-	h.opened.Load().pool.FreeEach(len(retired), func(i int) alloc.Block { return retired[i].ref.st.block })
-	h.mu.Enter()
-	for _, e := range retired {
-		h.present.remove(e.ref.st)
-	}
-	return h.dropUsers(len(retired))
-}
-
-// relist makes st the most recently used of the present or the spilled storages.
-// st.mu must be held.
-func (h *Handle) relist(st *storage, spilled bool) {
-	h.mu.Enter()
-	defer h.mu.Leave()
-	h.listOf(st).remove(st)
-	st.spilled = spilled
-	h.listOf(st).push(st)
-}
-
-// adopt makes h the home of st. The caller is a user of h and holds st.mu. The storage
-// is on neither device's list for a moment, so Manager.storages is held off.
-func (h *Handle) adopt(st *storage) error {
-	h.m.rehoming.RLock()
-	defer h.m.rehoming.RUnlock()
-	err := st.home.Load().unregister(st)
-	st.home.Store(h)
-	st.spilled = false
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.present.push(st)
-	h.users++
-	return err
+	h.ooms.Add(1)
+	r, _ := h.deviceRoom(0) // without the device's figures, the pool's still help
+	r.live, r.cached = full.Live, full.Reserved-full.Live
+	e := h.outOfMemory(n, r)
+	e.LargestGap = Size(full.LargestGap)
+	return e
 }

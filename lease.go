@@ -79,7 +79,7 @@ func (l *Lease) Release() error {
 // Nobody may hold while waiting, so a Manager that has a lease gets [ErrBusy] where it
 // would have to wait. Inside "berth run", the lease is drawn from that job's claim.
 func (m *Manager) Acquire(ctx context.Context, r LeaseRequest) (*Lease, error) {
-	if err := ended(ctx, "waiting for a lease"); err != nil {
+	if err := checkContext(ctx, "waiting for a lease"); err != nil {
 		return nil, err
 	}
 	return m.acquire(ctx, r, true)
@@ -99,7 +99,8 @@ func (m *Manager) acquire(ctx context.Context, r LeaseRequest, wait bool) (*Leas
 	held, err := m.account.Acquire(ctx, request, false)
 	if errors.Is(err, ledger.ErrBusy) {
 		// The Manager's own cache may be what is in the way.
-		if trimmed := trimAll(handles); trimmed || wait {
+		trimmed := trimAll(handles)
+		if trimmed || wait {
 			held, err = m.account.Acquire(ctx, request, wait)
 		}
 	}
@@ -118,8 +119,13 @@ func (m *Manager) acquire(ctx context.Context, r LeaseRequest, wait bool) (*Leas
 // trimAll empties the caches and reports whether that gave anything back.
 func trimAll(handles []*Handle) (trimmed bool) {
 	for _, h := range handles {
-		if before := h.Stats(); before.Reserved > before.Live && h.EmptyCache() == nil {
-			trimmed = trimmed || h.Stats().Reserved < before.Reserved
+		before := h.Stats()
+		if before.Reserved == before.Live {
+			continue
+		}
+		err := h.EmptyCache()
+		if err == nil && h.Stats().Reserved < before.Reserved {
+			trimmed = true
 		}
 	}
 	return trimmed
@@ -135,9 +141,11 @@ func leaseError(ctx context.Context, err error) error {
 	case !errors.As(err, &busy):
 		return fmt.Errorf("berth: no lease: %w", err)
 	case errors.Is(err, ledger.ErrHolding):
-		return errorf(ErrBusy, "no lease: %v; a Manager that holds a lease does not wait for another, so release it first or ask for all at once", busy)
+		return errorf(ErrBusy, "no lease: %v; a Manager that holds a lease does not wait for another, "+
+			"so release it first or ask for all at once", busy)
 	case ctx.Err() != nil:
-		return errorf(errors.Join(ErrBusy, ctx.Err()), "stopped waiting for a lease: %w; it was %s", context.Cause(ctx), busy.Status)
+		return errorf(errors.Join(ErrBusy, ctx.Err()), "stopped waiting for a lease: %w; it was %s",
+			context.Cause(ctx), busy.Status)
 	}
 	return errorf(ErrBusy, "no lease: %v; see berth top, or wait in line with Manager.Acquire", busy)
 }
@@ -149,11 +157,11 @@ func (m *Manager) leaseRequest(r LeaseRequest) ([]*Handle, ledger.Request, error
 	case !m.valid():
 		return nil, request, errNoManager
 	case r.Bytes <= 0:
-		return nil, request, fmt.Errorf("berth: LeaseRequest.Bytes is %d; say how much to set aside, such as 8 * berth.GiB", r.Bytes)
+		return nil, request, fmt.Errorf("berth: LeaseRequest.Bytes is %d; say how much to lease, such as 8 * berth.GiB", r.Bytes)
 	case r.Count < 0:
 		return nil, request, fmt.Errorf("berth: LeaseRequest.Count is %d; it cannot be negative", r.Count)
 	case m.account == nil:
-		return nil, request, errors.New("berth: a lease needs a ledger, but Config.LedgerDir is empty; start from DefaultConfig")
+		return nil, request, errors.New("berth: a lease needs a ledger, but Config.LedgerDir is empty; leave it as DefaultConfig sets it")
 	}
 	handles, err := m.leaseCandidates(s, r.Among)
 	if err != nil {
@@ -178,7 +186,7 @@ func (m *Manager) leaseCandidates(s *settings, among []Device) ([]*Handle, error
 		if gpus := m.gpus(s); len(gpus) > 0 {
 			return gpus, nil
 		}
-		if why := m.Probe(KindCUDA); s.Devices == nil && why != nil && !errors.Is(why, driver.ErrAbsent) {
+		if why := m.whyNoGPU(); s.Devices == nil && why != nil && !errors.Is(why, driver.ErrAbsent) {
 			return nil, why // a broken driver must not turn into a lease on the CPU
 		}
 		among = []Device{CPU()}

@@ -10,16 +10,18 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"runtime"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/queue/ledger"
-	"github.com/berth/berth/internal/text"
 )
+
+// The Manager's other methods are in manager_devices.go (which devices there are, and which
+// is best), place.go (moving tensors) and lease.go.
 
 // A Manager owns one pool of memory for each device, and places tensors among them.
 // Make one with [New] or [Default]. It loads no GPU driver until a GPU is asked about,
@@ -30,6 +32,7 @@ type Manager struct {
 	account     *ledger.Account // nil without a ledger
 	settings    atomic.Pointer[settings]
 	current     atomic.Pointer[Handle] // nil until SetCurrent
+	selected    atomic.Pointer[Device] // what Select gave when Current first needed it
 	spillTarget atomic.Pointer[Handle] // the host, once anything has been spilled
 	permanent   bool                   // it is the default Manager
 
@@ -51,8 +54,10 @@ func (m *Manager) valid() bool { return m != nil && m.platform != nil }
 // is an error, and a listed device that is not there gives [ErrUnavailable].
 func New(c Config) (*Manager, error) {
 	if c.Platform != nil && reflect.ValueOf(*c.Platform).IsZero() {
-		return nil, errors.New("berth: Platform is the zero value; leave it nil for the real machine, or start from berthtest's Machine.Config")
+		return nil, errors.New("berth: Platform is the zero value; " +
+			"leave it nil for the real machine, or start from berthtest's Machine.Config")
 	}
+	c = c.withDefaults()
 	m := &Manager{
 		id:       managers.Add(1),
 		platform: cmp.Or(c.Platform, backends.Real()),
@@ -78,6 +83,20 @@ var defaultManager = sync.OnceValue(func() *Manager {
 // [DefaultConfig] and cannot be closed.
 func Default() *Manager { return defaultManager() }
 
+// NewScope returns a scope on the named device, for the caller to close. The name is as
+// for [Manager.Ensure]; "auto" and "" take the best device, as [Manager.Select] does.
+func (m *Manager) NewScope(device string) (*Scope, error) {
+	d, err := m.Ensure(device, AllowAuto)
+	if err != nil {
+		return nil, err
+	}
+	h, err := m.Handle(d)
+	if err != nil {
+		return nil, err
+	}
+	return NewScope(h), nil
+}
+
 // Handle returns the handle of a device, the same one each time. The zero Device means
 // the current one, and a bare "cuda" the current or else the first CUDA device. A
 // device that is not there gives [ErrUnavailable] with the reason.
@@ -88,20 +107,18 @@ func (m *Manager) Handle(d Device) (*Handle, error) {
 	if d.IsZero() {
 		d = m.Current()
 	}
-	if d.kind == KindCUDA && !d.indexed {
-		d = m.usualCUDA()
-	}
 	devices, err := m.find(d.kind)
 	if err != nil {
 		return nil, err
 	}
-	if d.kind == KindCPU {
-		d.index = 0 // as in PyTorch, every index is the one host
+	if d.isBare() {
+		d = cmp.Or(m.preferred(d.kind), nameOf(devices[0]))
 	}
-	if d.index < 0 || d.index >= len(devices) {
-		return nil, missingIndex(d, devices)
+	dev, err := backends.Find(m.platform, driver.Kind(d.kind), d.index)
+	if err != nil {
+		return nil, errorf(ErrUnavailable, "%w", err)
 	}
-	h := m.handleOf(devices[d.index])
+	h := m.handleOf(dev)
 	if h.isClosed() {
 		return nil, errManagerClosed
 	}
@@ -117,7 +134,7 @@ func (m *Manager) handleOf(dev driver.Device) *Handle {
 	h := m.handles[d]
 	if h == nil {
 		h = newHandle(m, dev)
-		h.closed = m.closed
+		h.closed.Store(m.closed)
 		m.handles[d] = h
 	}
 	return h
@@ -133,7 +150,7 @@ func (m *Manager) allHandles() []*Handle {
 }
 
 // Live describes the memory that tensors and borrows hold now: one entry for each
-// storage, under the tensor that made it, oldest first. A view adds no entry.
+// storage or charge, under the tensor that made it, oldest first. A view adds no entry.
 func (m *Manager) Live() []TensorInfo {
 	if !m.valid() {
 		return nil
@@ -172,184 +189,25 @@ func (m *Manager) Close() error {
 	var errs []error
 	var borrowed []*storage
 	for _, st := range m.storages() {
-		lent, err := st.revoke()
-		if errs = append(errs, err); lent {
+		isBorrowed, err := st.revoke()
+		errs = append(errs, err)
+		if isBorrowed {
 			borrowed = append(borrowed, st)
 		}
 	}
 	for _, h := range handles {
-		errs = append(errs, h.leave())
+		errs = append(errs, h.removeUser())
 	}
 	if m.account != nil {
 		m.account.Close()
 	}
 	if len(borrowed) > 0 {
-		errs = append(errs, errorf(ErrBorrowed, "the Manager is closed, but memory is still borrowed from %d of its tensors, the oldest being %s; it returns at Buffer.Release, so release borrows and close models first",
+		errs = append(errs, errorf(ErrBorrowed,
+			"the Manager is closed, but memory is still borrowed from %d of its tensors, the oldest being %s; "+
+				"it returns at Buffer.Release, so release borrows and close models first",
 			len(borrowed), borrowed[0].first.describe()))
 	}
 	return errors.Join(errs...)
-}
-
-// A SelectOption changes how a device is chosen.
-type SelectOption uint8
-
-const (
-	// AllowAuto lets [Manager.Ensure] choose a device when the name is empty.
-	AllowAuto SelectOption = 1 << iota
-	// SkipMPS rules Metal out of an automatic choice.
-	SkipMPS
-)
-
-func (o SelectOption) in(opts []SelectOption) bool {
-	return slices.ContainsFunc(opts, func(given SelectOption) bool { return given&o != 0 })
-}
-
-// find returns the devices of a kind, or why there are none.
-func (m *Manager) find(k Kind) ([]driver.Device, error) {
-	if k != KindCPU && k != KindCUDA && k != KindMPS {
-		return nil, errorf(ErrUnavailable, "there is no back end for %q devices; use cpu, cuda or mps", k)
-	}
-	devices, err := backends.Devices(m.platform, driver.Kind(k))
-	if err != nil {
-		return nil, errorf(ErrUnavailable, "%s is unavailable: %w", k, err)
-	}
-	return devices, nil
-}
-
-func missingIndex(d Device, have []driver.Device) error {
-	names := make([]string, len(have))
-	for i, dev := range have {
-		names[i] = nameOf(dev).String()
-	}
-	return errorf(ErrUnavailable, "there is no %s: this process sees %s; choose from %s",
-		d, text.Count(len(have), string(d.kind)+" device"), strings.Join(names, ", "))
-}
-
-// gpus returns the GPUs that the Manager may choose, in order of preference.
-func (m *Manager) gpus(s *settings) []*Handle {
-	if s.Devices != nil {
-		return s.gpus
-	}
-	var all []*Handle
-	for _, k := range []driver.Kind{driver.MPS, driver.CUDA} {
-		devices, _ := backends.Devices(m.platform, k) // Probe gives the reason for having none
-		for _, dev := range devices {
-			all = append(all, m.handleOf(dev))
-		}
-	}
-	return all
-}
-
-// usualCUDA returns what a bare "cuda" means.
-func (m *Manager) usualCUDA() Device {
-	if h := m.current.Load(); h != nil && h.device.kind == KindCUDA {
-		return h.device
-	}
-	if s := m.settings.Load(); s != nil {
-		if d := firstOf(s.gpus, KindCUDA); !d.IsZero() {
-			return d
-		}
-	}
-	return CUDA(0)
-}
-
-func firstOf(handles []*Handle, k Kind) Device {
-	for _, h := range handles {
-		if h.device.kind == k {
-			return h.device
-		}
-	}
-	return Device{}
-}
-
-// Devices returns the GPUs that the Manager may choose, then the CPU.
-func (m *Manager) Devices() []Device {
-	var devices []Device
-	for _, h := range m.gpus(m.settingsNow()) {
-		devices = append(devices, h.device)
-	}
-	return append(devices, CPU())
-}
-
-// Available reports whether this process can use a device of kind k.
-func (m *Manager) Available(k Kind) bool { return m.Probe(k) == nil }
-
-// Probe returns nil if this process can use a device of kind k, and otherwise an
-// [ErrUnavailable] that says why not.
-func (m *Manager) Probe(k Kind) error {
-	if !m.valid() {
-		return errNoManager
-	}
-	_, err := m.find(k)
-	return err
-}
-
-// Select returns the best of [Manager.Devices] by kind: Metal, then the first CUDA
-// device, then the CPU. It does not look at free memory; [Manager.FindDevice] does.
-func (m *Manager) Select(opts ...SelectOption) Device {
-	gpus := m.gpus(m.settingsNow())
-	if d := firstOf(gpus, KindMPS); !d.IsZero() && !SkipMPS.in(opts) {
-		return d
-	}
-	if d := firstOf(gpus, KindCUDA); !d.IsZero() {
-		return d
-	}
-	return CPU()
-}
-
-// Ensure parses a device name, checks that the device exists, and returns its
-// canonical form. A blank name means [Manager.Select] with [AllowAuto], and is an
-// error without it.
-func (m *Manager) Ensure(name string, opts ...SelectOption) (Device, error) {
-	if strings.TrimSpace(name) == "" {
-		if !AllowAuto.in(opts) {
-			return Device{}, errors.New("berth: no device is named; write cpu, mps, cuda or cuda:N, or pass AllowAuto")
-		}
-		return m.Select(opts...), nil
-	}
-	d, err := ParseDevice(name)
-	if err != nil {
-		return Device{}, err
-	}
-	h, err := m.Handle(d)
-	if err != nil {
-		return Device{}, err
-	}
-	return h.device, nil
-}
-
-// Current returns the device given to [Manager.SetCurrent], and until then
-// [Manager.Select]. It belongs to the Manager, not to a thread or a goroutine.
-func (m *Manager) Current() Device {
-	if m.valid() {
-		if h := m.current.Load(); h != nil {
-			return h.device
-		}
-	}
-	return m.Select()
-}
-
-// SetCurrent makes d, which must exist, the current device. The zero Device goes back
-// to [Manager.Select].
-func (m *Manager) SetCurrent(d Device) error {
-	if d.IsZero() && m.valid() {
-		m.current.Store(nil)
-		return nil
-	}
-	h, err := m.Handle(d)
-	if err == nil {
-		m.current.Store(h)
-	}
-	return err
-}
-
-// CollectiveBackend returns "nccl" where the current device is CUDA, and otherwise
-// [ErrUnavailable]. It does not load NCCL; "berth doctor" says whether that works.
-func (m *Manager) CollectiveBackend() (string, error) {
-	if d := m.Current(); d.kind != KindCUDA {
-		return "", errorf(ErrUnavailable, "nccl needs a CUDA device, and the current one is %s; use gloo there, or SetCurrent", d)
-	}
-	return "nccl", nil
 }
 
 // Logger returns the configured logger, with the Manager's id on each record under the
@@ -369,10 +227,10 @@ func (m *Manager) Log(msg string, args ...any) {
 }
 
 // LogMemory writes the memory figures of each device at the info level, under a label.
-// With no device it takes the current one.
+// With no device it takes the current one and every other on which the Manager has had memory.
 func (m *Manager) LogMemory(label string, on ...Device) {
 	if len(on) == 0 {
-		on = []Device{m.Current()}
+		on = m.devicesInUse()
 	}
 	for _, d := range on {
 		var mem Memory
@@ -430,23 +288,6 @@ func programName() string {
 	return filepath.Base(os.Args[0])
 }
 
-// leasedFirst moves the devices on which the Manager has some of a lease left to the
-// front, and keeps the order otherwise.
-func (m *Manager) leasedFirst(gpus []*Handle) []*Handle {
-	if m.account == nil {
-		return gpus
-	}
-	var leased, rest []*Handle
-	for _, h := range gpus {
-		if m.account.Unused(h.shared) > 0 {
-			leased = append(leased, h)
-		} else {
-			rest = append(rest, h)
-		}
-	}
-	return append(leased, rest...)
-}
-
 // settingsNow is settings.Load for a Manager that may not be valid.
 func (m *Manager) settingsNow() *settings {
 	if !m.valid() {
@@ -463,32 +304,32 @@ func (m *Manager) Config() Config {
 }
 
 // SetConfig replaces the settings. Calls in progress may finish under the old ones. A
-// bad value is an error and changes nothing.
+// bad value is an error and changes nothing. In a Config that you write out, a zero
+// LedgerDir or Platform means the Manager's own.
 func (m *Manager) SetConfig(c Config) error {
 	if !m.valid() {
 		return errNoManager
 	}
-	if old := m.settings.Load(); c.LedgerDir != old.LedgerDir || c.Platform != old.Platform {
+	old := m.settings.Load()
+	if !c.hasDefaults {
+		ledgerDir := cmp.Or(c.LedgerDir, old.LedgerDir)
+		c = c.withDefaults()
+		c.LedgerDir = ledgerDir
+		c.Platform = cmp.Or(c.Platform, old.Platform)
+	}
+	if c.LedgerDir != old.LedgerDir || c.Platform != old.Platform {
 		return errors.New("berth: LedgerDir and Platform are fixed by New; start from Manager.Config, or make another Manager")
 	}
 	return m.configure(c)
 }
 
 func (m *Manager) configure(c Config) error {
-	switch {
-	case !(c.Headroom >= 0 && c.Headroom <= 1):
-		return fmt.Errorf("berth: Headroom is %v; it is a fraction from 0 to 1, such as 0.1", c.Headroom)
-	case c.Retries < 0:
-		return fmt.Errorf("berth: Retries is %d; it cannot be negative", c.Retries)
-	case c.RetryWait < 0:
-		return fmt.Errorf("berth: RetryWait is %v; it cannot be negative", c.RetryWait)
+	if err := c.check(); err != nil {
+		return err
 	}
 	c.Devices = slices.Clone(c.Devices)
 	s := &settings{Config: c}
 	for _, d := range c.Devices {
-		if d.IsZero() {
-			return errors.New("berth: Devices holds the zero Device; name each device, or leave the list nil for all")
-		}
 		h, err := m.Handle(d)
 		switch {
 		case err != nil:
@@ -499,6 +340,32 @@ func (m *Manager) configure(c Config) error {
 			s.gpus = append(s.gpus, h)
 		}
 	}
-	m.settings.Store(s)
+	old := m.settings.Swap(s)
+	if old != nil && !reflect.DeepEqual(old.Devices, s.Devices) { // nil and empty differ
+		m.selected.Store(nil)
+	}
 	return nil
+}
+
+// devicesInUse returns the current device, and then those that have been opened.
+func (m *Manager) devicesInUse() []Device {
+	devices := []Device{m.Current()}
+	if !m.valid() {
+		return devices
+	}
+	for _, h := range m.allHandles() {
+		if h.opened.Load() != nil && h.device != devices[0] {
+			devices = append(devices, h.device)
+		}
+	}
+	return devices
+}
+
+// recordStack returns the caller's stack with Config.RecordStacks, and otherwise nil.
+func (m *Manager) recordStack() []uintptr {
+	if !m.settings.Load().RecordStacks {
+		return nil
+	}
+	pcs := make([]uintptr, 32)
+	return slices.Clone(pcs[:runtime.Callers(4, pcs)])
 }

@@ -3,30 +3,41 @@ package berth
 import (
 	"fmt"
 	"iter"
+	"reflect"
 
 	"github.com/berth/berth/internal/memory/walk"
 )
 
-var tensorWalker = walk.New[Tensor]()
+var tensorWalker = walk.New[Tensor](walk.Options{Holder: reflect.TypeFor[Holder]()})
+
+// A Holder has device memory that is not in tensors which [Tensors] can find, as a model of
+// package onnx has. [SizeOf] counts every Holder inside a value, and [Free] and [Cleanup]
+// close it. Nothing moves one. A second Close must do nothing, and neither method may pass
+// the Holder itself to those functions.
+type Holder interface {
+	MemoryHeld() Size
+	Close() error
+}
 
 // Tensors yields the tensors inside v with their paths, such as "Layers.0.Weight".
 // Every function of this package that takes a nested value finds the same tensors in
 // the same order. Nobody may change v meanwhile.
 //
-// The walk enters structs, pointers, maps, slices, arrays and interfaces, taking
-// fields in order and map keys sorted. It follows each pointer once, so cycles end and
-// a tensor held twice comes once, under its first path. It skips nils, and does not
-// look inside map keys, channels, functions or this module's own types, such as a
-// [Scope]. Freed tensors are yielded like any other.
+// The walk enters structs, pointers, maps, slices, arrays, interfaces, a sync.Map and the
+// types of sync/atomic, taking fields in order and map keys sorted. It follows each pointer
+// once, so cycles end and a tensor held twice comes once, under its first path. It skips
+// nils, and does not look inside map keys, functions or this module's own types, such as a
+// [Scope]. Freed tensors are yielded like any other. Tensors in a channel cannot be reached,
+// which the functions that move, save, keep or free a value report as an error.
 //
-// An unexported field is entered only if its declared type leads to a *Tensor, or if
-// it has a berth tag, which is how to opt in one of interface type:
+// Unexported fields are entered too, but not the private parts of a context, a logger or
+// another such service that a value refers to. Tags name and hide fields:
 //
 //	type Net struct {
 //		Embed *berth.Tensor `berth:"wte.weight"`    // named wte.weight
 //		Bias  *berth.Tensor `berth:"bias,optional"` // may stay nil when a Net is filled
 //		Cache *berth.Tensor `berth:"-"`             // skipped
-//		head  Layer         `berth:"head"`          // an interface, entered for its tag
+//		head  Layer                                 // entered, and named head
 //	}
 //
 // An embedded struct adds nothing to the path, unless two fields would then share a
@@ -36,7 +47,22 @@ func Tensors(v any) iter.Seq2[string, *Tensor] {
 }
 
 // eachTensor is Tensors without the cost of paths.
-func eachTensor(v any, fn func(*Tensor) bool) { tensorWalker.Each(v, fn) }
+func eachTensor(v any, fn func(*Tensor) bool) error { return walkError(tensorWalker.Each(v, fn)) }
+
+// eachHolding calls tensor with every tensor in v, and holder with every Holder.
+func eachHolding(v any, tensor func(*Tensor), holder func(Holder)) error {
+	return walkError(tensorWalker.EachWithHolders(v, func(t *Tensor) bool {
+		tensor(t)
+		return true
+	}, func(h any) { holder(h.(Holder)) }))
+}
+
+func walkError(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("berth: %w", err)
+}
 
 // A tensorAt is a tensor and one path to it.
 type tensorAt struct {
@@ -66,8 +92,8 @@ func placesIn(v any) (places []tensorAt) {
 func DeviceOf(v any) (Device, error) {
 	var first *Tensor
 	sawFreed := false
-	eachTensor(v, func(t *Tensor) bool {
-		if t.gone() || t.st.home.Load().isClosed() {
+	err := eachTensor(v, func(t *Tensor) bool {
+		if t.isFreed() || t.st.home.Load().isClosed() {
 			sawFreed = true
 		} else {
 			first = t
@@ -77,24 +103,25 @@ func DeviceOf(v any) (Device, error) {
 	switch {
 	case first != nil:
 		return first.Device(), nil
+	case err != nil:
+		return Device{}, err
 	case sawFreed:
 		return Device{}, fmt.Errorf("%w: every tensor in the %T", ErrFreed, v)
 	}
-	return Device{}, fmt.Errorf("%w (its type is %T); an unexported field of interface type needs a berth tag", ErrNoTensors, v)
+	return Device{}, fmt.Errorf("%w (its type is %T); pass a *berth.Tensor, or a value with some inside", ErrNoTensors, v)
 }
 
-// SizeOf returns the bytes that the tensors in v keep allocated, which is what moving
-// v would take. Tied tensors count once, a view counts as all of its storage, and a
+// SizeOf returns the bytes that the tensors and each [Holder] in v keep allocated.
+// Tied tensors count once, a view counts as all of its storage, and a
 // freed tensor counts nothing.
 func SizeOf(v any) Size {
 	var total Size
 	var storages []*storage
-	eachTensor(v, func(t *Tensor) bool {
-		if !t.gone() {
+	_ = eachHolding(v, func(t *Tensor) { // what is in a channel is on its way elsewhere
+		if !t.isFreed() {
 			storages = append(storages, t.st)
 		}
-		return true
-	})
+	}, func(h Holder) { total += h.MemoryHeld() })
 	for _, st := range sortStorages(storages) {
 		if !st.home.Load().isClosed() {
 			total += Size(st.nbytes)
@@ -103,16 +130,17 @@ func SizeOf(v any) Size {
 	return total
 }
 
-// Free frees every tensor inside the values; see [Tensors]. Other values and tensors that
-// are already freed are ignored. The memory stays in the devices' caches.
-func Free(vs ...any) error {
-	var err error
-	eachTensor(vs, func(t *Tensor) bool {
-		if t.valid() {
-			_, _, freeErr := t.free()
-			err = also(err, freeErr)
-		}
-		return true
-	})
+// Free frees every tensor inside the values, and closes every [Holder]; see [Tensors]. Other
+// values and tensors that are already freed are ignored. The memory stays in the devices' caches.
+func Free(vs ...any) (err error) {
+	for _, v := range vs {
+		walkErr := eachHolding(v, func(t *Tensor) {
+			if t.valid() {
+				_, _, freeErr := t.free()
+				err = appendError(err, freeErr)
+			}
+		}, func(h Holder) { err = appendError(err, h.Close()) })
+		err = appendError(err, walkErr)
+	}
 	return err
 }

@@ -1,12 +1,15 @@
 package berth
 
 import (
+	"bytes"
+	"encoding/json"
 	"fmt"
 
 	"github.com/berth/berth/internal/text/size"
 )
 
-// A Size is a number of bytes. A *Size is a [flag.Value].
+// A Size is a number of bytes. A *Size is a [flag.Value]. In JSON it is written as a
+// number, and read from a number or from text such as "8GiB".
 type Size int64
 
 // Units of Size.
@@ -36,4 +39,19 @@ func (s *Size) Set(text string) error {
 		*s = n
 	}
 	return err
+}
+
+// UnmarshalText is [Size.Set].
+func (s *Size) UnmarshalText(text []byte) error { return s.Set(string(text)) }
+
+// UnmarshalJSON reads a number of bytes, or a string as [ParseSize] does.
+func (s *Size) UnmarshalJSON(data []byte) error {
+	if !bytes.HasPrefix(data, []byte(`"`)) {
+		return json.Unmarshal(data, (*int64)(s))
+	}
+	var text string
+	if err := json.Unmarshal(data, &text); err != nil {
+		return err
+	}
+	return s.Set(text)
 }

@@ -1,12 +1,15 @@
 package berth
 
 import (
+	"cmp"
 	"runtime"
-	"slices"
 
+	"github.com/berth/berth/internal/memory/mapped"
 	"github.com/berth/berth/internal/memory/transfer"
 	"github.com/berth/berth/internal/text"
 )
+
+// The Tensor's methods that copy elements are in tensor_copy.go and tensor_slice.go.
 
 // A Tensor is a reference to dense, row-major elements on a device. Make one with an
 // [Allocator], and do not copy the struct.
@@ -24,16 +27,17 @@ type Tensor struct {
 
 func ownedByCaller(r *ref) *Tensor { return &Tensor{ref: r, guard: tensorWatcher.watch(r)} }
 
-var errNilTensor = errorf(ErrFreed, "the tensor is nil or was not made by an Allocator; check the error of the call that returned it")
+var errNilTensor = errorf(ErrFreed,
+	"the tensor is nil or was not made by an Allocator; check the error of the call that returned it")
 
 // valid reports whether t was made by an Allocator.
 func (t *Tensor) valid() bool { return t != nil && t.ref != nil }
 
-// gone reports whether t is freed, or never was a tensor.
-func (t *Tensor) gone() bool {
-	gone := !t.valid() || t.freed.Load()
+// isFreed reports whether t is freed, or never was a tensor.
+func (t *Tensor) isFreed() bool {
+	freed := !t.valid() || t.freed.Load()
 	runtime.KeepAlive(t) // as in lock
-	return gone
+	return freed
 }
 
 // lock takes st.mu, unless t cannot be used.
@@ -42,7 +46,12 @@ func (t *Tensor) lock() error {
 		return errNilTensor
 	}
 	t.st.mu.Lock()
-	err := t.usable()
+	var err error
+	if t.freed.Load() {
+		err = t.freedError()
+	} else if t.st.revoked {
+		err = t.revokedError()
+	}
 	if err != nil {
 		t.st.mu.Unlock()
 	}
@@ -157,35 +166,29 @@ func (t *Tensor) Free() error {
 func (t *Tensor) free() (freed, last bool, err error) {
 	st := t.st
 	st.mu.Lock()
-	if freed = !t.freed.Load(); freed {
-		t.drop()
+	freed = !t.freed.Load()
+	if freed {
+		t.dropLocked()
 		tensorWatcher.stop(&t.guard)
 		t.scope = nil
 	}
 	last = freed && st.refs == 0 && !st.revoked
-	return freed, last, st.unlock()
+	return freed, last, st.unlockAndRelease()
 }
 
 // Reshape returns a view with another shape of as many elements. One dimension may be
 // -1, and is then worked out.
 //
 // A view shares t's memory and keeps it allocated. It has t's owner: t's scope frees
-// it, or else the caller must.
+// it, or else the caller must. For a view with another owner, start from [Scope.View].
 func (t *Tensor) Reshape(shape ...int) (*Tensor, error) {
-	if t.gone() {
-		return nil, t.goneError()
+	if t.isFreed() {
+		return nil, t.freedOrNilError()
 	}
-	full := slices.Clone(shape)
-	if i := slices.Index(full, -1); i >= 0 {
-		full[i] = 1
-		if rest, err := sizeOf(t.dtype, full); err == nil && rest > 0 {
-			full[i] = int(t.nbytes / rest)
-		} else {
-			full[i] = -1
-		}
-	}
+	full := inferShape(shape, t.NumElements())
 	if n, err := sizeOf(t.dtype, full); err != nil || n != t.nbytes {
-		return nil, errorf(ErrShape, "cannot reshape %s to %s: the new shape must hold exactly %s, in at most %d dimensions with at most one -1",
+		return nil, errorf(ErrShape,
+			"cannot reshape %s to %s: the new shape must hold exactly %s, in at most %d dimensions with at most one -1",
 			t.describe(), text.Truncate(text.Shape(shape), 80), text.Count(t.NumElements(), "element"), maxRank)
 	}
 	return t.view(t.dtype, full, 0, t.nbytes)
@@ -194,12 +197,13 @@ func (t *Tensor) Reshape(shape ...int) (*Tensor, error) {
 // Rows returns a view of t[from:to] along the first dimension. See [Tensor.Reshape] for
 // who frees a view.
 func (t *Tensor) Rows(from, to int) (*Tensor, error) {
-	if t.gone() {
-		return nil, t.goneError()
+	if t.isFreed() {
+		return nil, t.freedOrNilError()
 	}
 	shape := t.Shape()
 	if len(shape) == 0 || from < 0 || from > to || to > shape[0] {
-		return nil, errorf(ErrShape, "%s has no rows %d to %d; they must lie within its first dimension", t.describe(), from, to)
+		return nil, errorf(ErrShape, "%s has no rows %d to %d; they must lie within its first dimension",
+			t.describe(), from, to)
 	}
 	row := t.nbytes / int64(max(shape[0], 1))
 	shape[0] = to - from
@@ -210,45 +214,67 @@ func (t *Tensor) Rows(from, to int) (*Tensor, error) {
 // types differ, the last dimension grows or shrinks to match, as with PyTorch's
 // Tensor.view. See [Tensor.Reshape] for who frees a view.
 func (t *Tensor) Bitcast(dt DType) (*Tensor, error) {
-	if t.gone() {
-		return nil, t.goneError()
+	if t.isFreed() {
+		return nil, t.freedOrNilError()
 	}
 	if _, err := sizeOf(dt, nil); err != nil {
 		return nil, err
 	}
-	shape, from, to := t.Shape(), int(t.dtype.ItemSize()), int(dt.ItemSize())
-	if last := len(shape) - 1; from != to {
+	shape := t.Shape()
+	from := int(t.dtype.ItemSize())
+	to := int(dt.ItemSize())
+	if from != to {
+		last := len(shape) - 1
 		if last < 0 || shape[last]*from%to != 0 {
-			return nil, errorf(ErrShape, "cannot view %s as %v: it needs a last dimension of a multiple of %d bytes; reshape it first", t.describe(), dt, to)
+			return nil, errorf(ErrShape, "cannot view %s as %v: it needs a last dimension of a multiple of %d bytes; reshape it first",
+				t.describe(), dt, to)
 		}
 		shape[last] = shape[last] * from / to
 	}
 	if t.offset%dt.alignment() != 0 {
-		return nil, errorf(ErrShape, "cannot view %s as %v: it starts at byte %d of its storage, which is not aligned; clone it first", t.describe(), dt, t.offset)
+		return nil, errorf(ErrShape, "cannot view %s as %v: it starts at byte %d of its storage, which is not aligned; clone it first",
+			t.describe(), dt, t.offset)
 	}
 	return t.view(dt, shape, 0, t.nbytes)
 }
 
-func (t *Tensor) goneError() error {
+func (t *Tensor) freedOrNilError() error {
 	if !t.valid() {
 		return errNilTensor
 	}
 	return t.freedError()
 }
 
+// view returns a new reference to a part of t, with t's owner.
 func (t *Tensor) view(dt DType, shape []int, offset, nbytes int64) (*Tensor, error) {
+	return t.viewOwnedBy(nil, dt, shape, offset, nbytes)
+}
+
+// manyViews is the number of references from which a storage counts as a long-lived one of
+// which each request takes a view. Its scope would collect those views without end, so the
+// ones that the program drops are freed after a garbage collection.
+const manyViews = 64
+
+// viewOwnedBy is view with another owner, unless that is nil.
+func (t *Tensor) viewOwnedBy(owner *Scope, dt DType, shape []int, offset, nbytes int64) (*Tensor, error) {
 	r := &ref{st: t.st, dtype: dt, offset: t.offset + offset, nbytes: nbytes}
 	r.setShape(shape)
 	if err := t.lock(); err != nil {
 		return nil, err
 	}
 	t.st.refs++
-	scope := t.scope
+	t.st.home.Load().views.Add(1)
+	pilesUp := owner == nil && t.st.refs > manyViews
+	owner = cmp.Or(owner, t.scope)
 	t.st.mu.Unlock()
-	if scope == nil {
+	if owner == nil {
 		return ownedByCaller(r), nil
 	}
-	return scope.own(r)
+	view, err := owner.own(r)
+	if err == nil && pilesUp {
+		runtime.AddCleanup(view, owner.held.freeDropped, entry{ref: r})
+	}
+	return view, err
 }
 
 // changeOwner gives t to a scope, whose held.mu must be held, or with nil to the caller.
@@ -258,7 +284,7 @@ func (t *Tensor) changeOwner(to, only *Scope) (entry, error) {
 		return entry{}, err
 	}
 	defer t.st.mu.Unlock()
-	if t.scope == to || only != nil && t.scope != only {
+	if t.scope == to || (only != nil && t.scope != only) {
 		return entry{t.ref, t.epoch.Load()}, nil
 	}
 	e := entry{t.ref, t.epoch.Add(1)}
@@ -267,7 +293,7 @@ func (t *Tensor) changeOwner(to, only *Scope) (entry, error) {
 		t.guard = tensorWatcher.watch(t.ref)
 	} else {
 		tensorWatcher.stop(&t.guard)
-		to.held.add(e)
+		to.held.addLocked(e)
 	}
 	return e, nil
 }
@@ -286,42 +312,50 @@ func (t *Tensor) BorrowOn(s Stream) (*Buffer, error) {
 }
 
 func (t *Tensor) borrow(b *Buffer) (*Buffer, error) {
-	home, span, err := t.lend(b.on())
+	home, span, err := t.startBorrow(b.on())
 	if err != nil {
 		return nil, err
 	}
-	b.ref, b.home, b.span, b.guard = t.ref, home, span, bufferWatcher.watch(t.ref)
+	b.ref, b.home, b.span = t.ref, home, span
+	b.guard = bufferWatcher.watch(t.ref)
 	return b, nil
 }
 
-// lend starts a borrow, for work on a stream if one is given. It ends with takeBack.
-func (t *Tensor) lend(on *Stream) (*Handle, transfer.Span, error) {
+// startBorrow starts a borrow, for work on a stream if one is given. It ends with endBorrow.
+func (t *Tensor) startBorrow(on *Stream) (*Handle, transfer.Span, error) {
 	if err := t.lock(); err != nil {
 		return nil, transfer.Span{}, err
 	}
 	st := t.st
 	defer st.mu.Unlock()
-	err := st.settle(on)
+	err := st.waitForFencesLocked(on)
 	if err == nil {
-		err = st.bringBack()
+		err = st.bringBackLocked()
 	}
 	if err != nil {
 		return nil, transfer.Span{}, err
 	}
+	span := t.spanLocked()
+	if st.isWrappedLocked() {
+		if err := mapped.Check(uintptr(span.Addr), span.Len); err != nil {
+			return nil, transfer.Span{}, t.failed("borrow", err)
+		}
+	}
 	if on != nil {
-		st.extras().streams = append(st.extras().streams, *on)
+		extra := st.extraLocked()
+		extra.streams = append(extra.streams, *on)
 	}
 	st.borrows++
-	return st.home.Load(), t.span(), nil
+	return st.home.Load(), span, nil
 }
 
-// holds returns nil if t is a tensor of that type.
-func (t *Tensor) holds(dt DType) error {
-	if t.gone() {
-		return t.goneError()
+// checkDType returns nil if t is a tensor of that type.
+func (t *Tensor) checkDType(dt DType) error {
+	if t.isFreed() {
+		return t.freedOrNilError()
 	}
 	if t.dtype != dt {
-		return errorf(ErrDType, "%s does not hold %v; use Bitcast for its bits, or ToArray and Array.Convert for its values", t.describe(), dt)
+		return errorf(ErrDType, "%s does not hold %v; use Convert for its values, or Bitcast for its bits", t.describe(), dt)
 	}
 	return nil
 }

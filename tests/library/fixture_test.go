@@ -23,7 +23,7 @@ type fixture struct {
 func newFixture(tb testing.TB) *fixture {
 	tb.Helper()
 	f := &fixture{gpu: [2]*virtual.Device{virtual.New(0, 64<<20), virtual.New(1, 64<<20)}}
-	f.Manager = testenv.Must(berth.New(berth.Config{Logger: slog.New(slog.DiscardHandler), Platform: backends.Of([]driver.Device{f.gpu[0], f.gpu[1]}...)}))
+	f.Manager = testenv.Must(berth.New(bareConfig("", f.gpu[0], f.gpu[1])))
 	f.cpu, f.gpu0, f.gpu1 = testenv.Must(f.Handle(berth.CPU())), testenv.Must(f.Handle(berth.CUDA(0))), testenv.Must(f.Handle(berth.CUDA(1)))
 	tb.Cleanup(func() {
 		if err := f.Close(); err != nil && !errors.Is(err, berth.ErrBorrowed) {
@@ -31,6 +31,14 @@ func newFixture(tb testing.TB) *fixture {
 		}
 	})
 	return f
+}
+
+// bareConfig has no headroom, retries or log, so that tests can count every byte.
+func bareConfig(ledgerDir string, gpus ...driver.Device) berth.Config {
+	c := berth.DefaultConfig()
+	c.Headroom, c.Retries, c.LedgerDir = 0, 0, ledgerDir
+	c.Logger, c.Platform = slog.New(slog.DiscardHandler), backends.Of(gpus...)
+	return c
 }
 
 func (f *fixture) handles() []*berth.Handle { return []*berth.Handle{f.cpu, f.gpu0, f.gpu1} }

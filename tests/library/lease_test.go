@@ -32,11 +32,7 @@ type sharedMachine struct {
 func newSharedMachine(t *testing.T) *sharedMachine {
 	t.Setenv(ledger.EnvLease, "")
 	gpu0 := virtual.New(0, 64<<20)
-	return &sharedMachine{t, gpu0, berth.Config{
-		Logger:    slog.New(slog.DiscardHandler),
-		LedgerDir: filepath.Join(t.TempDir(), "ledger"),
-		Platform:  backends.Of(gpu0, virtual.New(1, 64<<20)),
-	}}
+	return &sharedMachine{t, gpu0, bareConfig(filepath.Join(t.TempDir(), "ledger"), gpu0, virtual.New(1, 64<<20))}
 }
 
 func (s *sharedMachine) process() (*berth.Manager, *berth.Handle) {

@@ -120,7 +120,7 @@ func TestSizeOfAndDeviceOf(t *testing.T) {
 	_, err = berth.DeviceOf(model)
 	r.fails(err, berth.ErrFreed, "every tensor")
 	_, err = berth.DeviceOf([]any{1, "two", nil})
-	r.fails(err, berth.ErrNoTensors, "berth tag")
+	r.fails(err, berth.ErrNoTensors, "its type is")
 }
 
 func TestTrackTakesAGraphWithSkipConnections(t *testing.T) {

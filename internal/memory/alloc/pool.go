@@ -170,15 +170,6 @@ func (p *Pool) Free(b Block) {
 	p.mu.Leave()
 }
 
-// FreeEach is Free for block(0) to block(n-1), under one taking of the lock. It is for
-// some dozens, and block must not wait for anything.
-func (p *Pool) FreeEach(n int, block func(i int) Block) {
-	p.mu.Enter()
-	for i := 0; i < n && !p.closed; i++ {
-		p.takeBack(block(i))
-	}
-	p.mu.Leave()
-}
 
 // takeBack needs an open pool. It is only just small enough to be inlined.
 func (p *Pool) takeBack(b Block) {

@@ -41,7 +41,8 @@ func (w *Walker[T]) entries(m value) []entry {
 
 // stringEntries spares the two commonest maps the cost of reflection.
 func stringEntries[V any](m map[string]V) []entry {
-	all, elems := make([]entry, 0, len(m)), make([]V, 0, len(m))
+	all := make([]entry, 0, len(m))
+	elems := make([]V, 0, len(m))
 	for k, v := range m {
 		elems = append(elems, v)
 		all = append(all, entry{label: k, elem: unsafe.Pointer(&elems[len(elems)-1])})
@@ -55,7 +56,8 @@ func anyEntries(m reflect.Value) []entry {
 	keys := reflect.MakeSlice(reflect.SliceOf(m.Type().Key()), n, n)
 	elems := reflect.MakeSlice(reflect.SliceOf(m.Type().Elem()), n, n)
 	for it := m.MapRange(); it.Next(); {
-		key, elem := keys.Index(len(all)), elems.Index(len(all))
+		key := keys.Index(len(all))
+		elem := elems.Index(len(all))
 		key.SetIterKey(it)
 		elem.SetIterValue(it)
 		rank, label := describeKey(key)

@@ -15,9 +15,17 @@ import (
 // A Match says how a list of paths fits a destination. Used and Unused keep the
 // order of the list.
 type Match struct {
-	Used    []string // paths that have a place
-	Unused  []string // paths that have none
-	Missing []string // paths of nil places that are not optional and that nothing fills
+	Used   []string // paths that have a place
+	Unused []string // paths that have none
+
+	// Types holds the type of each place in Used that takes no *T, but numbers or an Other.
+	Types map[string]reflect.Type
+
+	// Missing names the places that are not optional and that nothing fills: a nil *T, an
+	// empty slice or map of what holds them, or a nil interface that paths lead into.
+	// While any path is unused, which may be a misspelling, it also names the other slices
+	// and maps of leaves that get nothing.
+	Missing []string
 }
 
 // Match reports what Fill would do, and changes nothing.
@@ -26,7 +34,7 @@ func (w *Walker[T]) Match(dst any, paths []string) (Match, error) {
 	if err != nil {
 		return Match{}, err
 	}
-	m := Match{Missing: f.missing}
+	m := Match{Types: f.types}
 	for _, path := range paths {
 		if f.used[path] {
 			m.Used = append(m.Used, path)
@@ -34,15 +42,22 @@ func (w *Walker[T]) Match(dst any, paths []string) (Match, error) {
 			m.Unused = append(m.Unused, path)
 		}
 	}
+	for _, gap := range f.gaps {
+		if gap.required || len(m.Unused) > 0 {
+			m.Missing = append(m.Missing, gap.path)
+		}
+	}
 	return m, nil
 }
 
 // Fill stores get(path) at each path that has a place in dst, a non-nil pointer or
-// map. It allocates nil pointers and maps and lengthens slices on the way, and
+// map. That must be a *T, or of the type that [Match.Types] gives.
+//
+// Fill allocates nil pointers and maps and lengthens slices on the way, and
 // replaces any leaf already there. A field takes the path with its own name, or
 // failing that the only one that differs from it in case and underscores alone. A map
 // of leaves or of interfaces takes all that is left of a path as its key.
-func (w *Walker[T]) Fill(dst any, paths []string, get func(path string) *T) error {
+func (w *Walker[T]) Fill(dst any, paths []string, get func(path string) any) error {
 	_, err := w.fill(dst, paths, get)
 	return err
 }
@@ -109,24 +124,8 @@ func (n *node) below(prefix string, fn func(rest string, n *node)) {
 	}
 }
 
-type filler[T any] struct {
-	w       *Walker[T]
-	get     func(string) *T // nil to store nothing
-	used    map[string]bool
-	missing []string
-	inside  []*plan      // the structs being filled
-	checked map[ref]bool // references followed with no paths left, to look for nil places
-}
-
-func (w *Walker[T]) fill(dst any, paths []string, get func(string) *T) (*filler[T], error) {
-	rv := reflect.ValueOf(dst)
-	if k := rv.Kind(); k != reflect.Pointer && k != reflect.Map || rv.IsNil() {
-		return nil, fmt.Errorf("cannot fill %s; pass a pointer to a struct, map or slice", describeDestination(rv))
-	}
-	v := w.copyOf(rv)
-	if !v.plan.live || v.plan.isLeaf() {
-		return nil, fmt.Errorf("cannot fill a %T, which has no field or element for a %v", dst, reflect.TypeFor[*T]())
-	}
+// newTree splits paths at their dots. It leaves out those of more than mostSteps.
+func newTree(paths []string) *node {
 	root := new(node)
 	for _, path := range paths {
 		if strings.Count(path, ".") >= mostSteps {
@@ -134,20 +133,54 @@ func (w *Walker[T]) fill(dst any, paths []string, get func(string) *T) (*filler[
 		}
 		n := root
 		for step := range strings.SplitSeq(path, ".") {
+			if n.children == nil {
+				n.children = map[string]*node{}
+			}
 			if n.children[step] == nil {
-				if n.children == nil {
-					n.children = map[string]*node{}
-				}
-				n.children[step], n.order = new(node), append(n.order, step)
+				n.children[step] = new(node)
+				n.order = append(n.order, step)
 			}
 			n = n.children[step]
 		}
 		n.path, n.isPath = path, true
 	}
-	if len(paths) == 1 && v.plan.target().kind == kindLeaf {
+	return root
+}
+
+func (n *node) endsAPath() bool { return n != nil && n.isPath }
+
+// A gap is a place that got nothing. One that is not required counts only if a path is
+// left over.
+type gap struct {
+	path     string
+	required bool
+}
+
+type filler[T any] struct {
+	w       *Walker[T]
+	get     func(string) any // nil to store nothing
+	used    map[string]bool
+	types   map[string]reflect.Type
+	gaps    []gap
+	kept    int          // how many *T were passed that stay as they are
+	inside  []*plan      // the structs being filled
+	checked map[ref]bool // references followed with no paths left, to look for nil places
+}
+
+func (w *Walker[T]) fill(dst any, paths []string, get func(string) any) (*filler[T], error) {
+	rv := reflect.ValueOf(dst)
+	if k := rv.Kind(); (k != reflect.Pointer && k != reflect.Map) || rv.IsNil() {
+		return nil, fmt.Errorf("cannot fill %s; pass a pointer to a struct, map or slice", describeDestination(rv))
+	}
+	v := w.copyOf(dst)
+	if !v.plan.searched || v.plan.isLeaf() {
+		return nil, fmt.Errorf("cannot fill a %T, which has no field or element for a %v", dst, reflect.TypeFor[*T]())
+	}
+	root := newTree(paths)
+	if len(paths) == 1 && v.plan.target().isLeaf() {
 		root.path, root.isPath = paths[0], true // a lone leaf needs no name
 	}
-	f := &filler[T]{w: w, get: get, used: map[string]bool{}, checked: map[ref]bool{}}
+	f := &filler[T]{w: w, get: get, used: map[string]bool{}, types: map[string]reflect.Type{}, checked: map[ref]bool{}}
 	f.value(v, root, "", false)
 	return f, nil
 }
@@ -162,15 +195,6 @@ func describeDestination(rv reflect.Value) string {
 	return "a " + rv.Type().String()
 }
 
-// copyOf returns a writable shallow copy of rv.
-func (w *Walker[T]) copyOf(rv reflect.Value) value {
-	v := newValue(w.planOf(rv.Type()))
-	v.reflect().Set(rv)
-	return v
-}
-
-func newValue(p *plan) value { return value{p, reflect.New(p.typ).UnsafePointer()} }
-
 func join(path, step string) string {
 	if path == "" {
 		return step
@@ -180,22 +204,34 @@ func join(path, step string) string {
 
 // value fills v from n, which may be nil, and reports whether any path was used.
 func (f *filler[T]) value(v value, n *node, path string, optional bool) (filled bool) {
-	if !v.plan.live || n == nil && optional || len(f.inside) > mostSteps {
+	if !v.plan.searched || (n == nil && optional) || len(f.inside) > mostSteps {
 		return false
+	}
+	if v.plan.isLeaf() && n.endsAPath() {
+		if v.plan.kind != kindLeaf {
+			f.types[n.path] = v.plan.typ
+		}
+		f.store(v.reflect(), n)
+		return true
 	}
 	switch v.plan.kind {
 	case kindLeaf:
-		if n != nil && n.isPath {
-			f.store(v.reflect(), n)
-			return true
+		if v.pointer() != nil {
+			f.kept++
+		} else if !optional {
+			f.gaps = append(f.gaps, gap{path, true})
 		}
-		if v.word() == nil && !optional {
-			f.missing = append(f.missing, path)
+	case kindSynced:
+		content := v.load()
+		filled = f.value(content, n, path, optional)
+		if filled && f.get != nil {
+			v.store(content)
 		}
+		return filled
 	case kindPointer:
 		return f.pointer(v, n, path, optional)
 	case kindInterface:
-		return f.dynamic(v, n, path)
+		return f.dynamic(v, n, path, optional)
 	case kindStruct:
 		return f.fields(v, n, path)
 	case kindArray, kindSlice:
@@ -228,37 +264,41 @@ func (f *filler[T]) skip(r ref, n *node) bool {
 }
 
 func (f *filler[T]) pointer(v value, n *node, path string, optional bool) bool {
-	if to := v.word(); to != nil {
+	if to := v.pointer(); to != nil {
 		return !f.skip(refTo(to, v.plan, 0), n) && f.value(value{v.plan.elem, to}, n, path, optional)
 	}
 	if n == nil && slices.Contains(f.inside, v.plan.target()) {
 		return false // the end of a list or tree, or a pointer to a parent
 	}
-	fresh, missing := newValue(v.plan.elem), len(f.missing)
+	fresh := newValue(v.plan.elem)
+	gaps := len(f.gaps)
 	if f.value(fresh, n, path, optional) {
 		f.set(v, fresh.reflect().Addr())
 		return true
 	}
 	if optional {
-		f.missing = f.missing[:missing]
+		f.gaps = f.gaps[:gaps]
 	}
 	return false
 }
 
 // dynamic fills what an interface holds. An empty interface that holds nothing gets
 // a leaf, or a map of the leaves below it.
-func (f *filler[T]) dynamic(v value, n *node, path string) bool {
-	held := f.w.dynamic(v.at, v.plan.methods)
+func (f *filler[T]) dynamic(v value, n *node, path string, optional bool) bool {
+	held := f.w.copyOf(v.dynamic())
+	takesLeaf := reflect.TypeFor[*T]().AssignableTo(v.plan.typ) && (held.plan == nil || held.plan.kind == kindLeaf)
 	switch {
-	case n != nil && n.isPath && reflect.TypeFor[*T]().AssignableTo(v.plan.typ) && (held.plan == nil || held.plan.kind == kindLeaf):
+	case takesLeaf && n.endsAPath():
 		f.store(v.reflect(), n)
 		return true
 	case held.plan != nil:
-		if !held.plan.live || held.reflect().Type() == reflect.PointerTo(v.plan.typ) {
-			return false
+		if held.plan.typ == reflect.PointerTo(v.plan.typ) {
+			return false // it may point at itself
 		}
-		held = f.w.copyOf(held.reflect())
-	case v.plan.methods:
+	case v.plan.hasMethods():
+		if len(n.steps()) > 0 && !optional {
+			f.gaps = append(f.gaps, gap{path, true}) // nothing says which type to make
+		}
 		return false
 	default:
 		held = newValue(f.w.planOf(reflect.TypeFor[map[string]*T]()))
@@ -274,20 +314,50 @@ func (f *filler[T]) fields(v value, n *node, path string) (filled bool) {
 	f.inside = append(f.inside, v.plan)
 	defer func() { f.inside = f.inside[:len(f.inside)-1] }()
 	for _, fd := range v.plan.entered {
-		for _, name := range fd.names(nil) {
+		for _, name := range append(fd.names(nil), fd.name) {
 			if c := n.find(name, false); c != nil {
 				c.taken = true
 			}
 		}
 	}
 	for _, fd := range v.plan.entered {
-		c, at := n, path
+		child, childPath := n, path
 		if !fd.inline {
-			c, at = n.find(fd.name, true), join(path, fd.name)
+			// A number that the program keeps to itself must not take a tensor of a like name.
+			child = n.find(fd.name, fd.plan.possible || fd.isEvident())
+			childPath = join(path, fd.name)
 		}
-		filled = f.value(v.field(&fd), c, at, fd.optional) || filled
+		gaps := len(f.gaps)
+		kept := f.kept
+		if f.value(v.field(&fd), child, childPath, fd.optional) {
+			filled = true
+		} else if !fd.optional && len(f.gaps) == gaps && (v.plan.isModel() || len(f.inside) == 1) {
+			f.noteUnfilled(v.field(&fd), &fd, childPath, f.kept > kept)
+		}
 	}
 	return filled
+}
+
+// noteUnfilled records a gap if a field that got nothing is a slice or map that is meant
+// for leaves. holdsLeaves says that it has some from before.
+func (f *filler[T]) noteUnfilled(v value, fd *field, path string, holdsLeaves bool) {
+	if v.plan.kind == kindSynced {
+		v = v.load()
+	}
+	k := v.plan.typ.Kind()
+	switch {
+	case v.plan.kind == kindOther:
+		if v.reflect().IsZero() {
+			f.gaps = append(f.gaps, gap{path, false})
+		}
+	case k != reflect.Slice && k != reflect.Map:
+	case holdsLeaves:
+		f.gaps = append(f.gaps, gap{path, false})
+	case v.reflect().Len() > 0 || !fd.isEvident():
+	case v.plan.elem != nil && slices.Contains(f.inside, v.plan.elem.target()): // the children of a tree's leaf
+	default:
+		f.gaps = append(f.gaps, gap{path, v.plan.declared})
+	}
 }
 
 func (f *filler[T]) elements(v value, n *node, path string) (filled bool) {
@@ -324,15 +394,17 @@ func (f *filler[T]) elements(v value, n *node, path string) (filled bool) {
 }
 
 func (f *filler[T]) pairs(v value, n *node, path string) (filled bool) {
-	if v.word() != nil && f.skip(refTo(v.word(), v.plan, 0), n) {
+	if v.pointer() != nil && f.skip(refTo(v.pointer(), v.plan, 0), n) {
 		return false
 	}
-	m, keyType := v.reflect(), v.plan.typ.Key()
+	m := v.reflect()
+	keyType := v.plan.typ.Key()
 	try := func(key reflect.Value, elem value, n *node, label string) {
 		if !f.value(elem, n, join(path, label), false) {
 			return
 		}
-		if filled = true; f.get != nil {
+		filled = true
+		if f.get != nil {
 			if m.IsNil() {
 				m.Set(reflect.MakeMap(m.Type()))
 			}
@@ -351,7 +423,7 @@ func (f *filler[T]) pairs(v value, n *node, path string) (filled bool) {
 			try(key, newValue(v.plan.elem), n, label)
 		}
 	}
-	if k := v.plan.elem.kind; k == kindLeaf || k == kindInterface {
+	if v.plan.elem.isLeaf() || v.plan.elem.kind == kindInterface {
 		n.below("", func(rest string, n *node) {
 			if !f.used[n.path] {
 				add(rest, n)

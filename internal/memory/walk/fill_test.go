@@ -18,6 +18,10 @@ func TestFill(t *testing.T) {
 		Parent *net
 	}
 	type cased struct{ W, w *leaf }
+	type tree struct {
+		W        *leaf
+		Children []*tree
+	}
 	ring := &link{}
 	ring.Next = ring
 	_ = cased{}.w
@@ -34,7 +38,7 @@ func TestFill(t *testing.T) {
 		"map of structs":   {new(map[int]dense), "2.W 2.B 07.W x.W", "2.W=0 2.B=1", "07.W x.W", ""},
 		"wanted keys":      {map[string]*leaf{"a.b": nil, "z": nil}, "a.b", "a.b=0", "", "z"},
 		"value in any":     {map[string]any{"d": dense{}, "n": 5}, "d.W d.B n", "d.W=0 d.B=1", "n", ""},
-		"behind methods":   {&[]layer{&dense{}, lone{}, nil}, "0.W 1.W 2.W", "0.W=0 1.W=1", "2.W", "0.B"},
+		"behind methods":   {&[]layer{&dense{}, lone{}, nil}, "0.W 1.W 2.W", "0.W=0 1.W=1", "2.W", "0.B 2"},
 		"array":            {new([2]*leaf), "1 2", "1=0", "2", "0"},
 		"gaps":             {new([]lone), "3.W 0.W 999999999.W -1.W", "0.W=1 3.W=0", "999999999.W -1.W", ""},
 		"keeps what is in": {&dense{B: &leaf{9}}, "W", "W=0 B=9", "", ""},
@@ -42,8 +46,29 @@ func TestFill(t *testing.T) {
 		"ambiguous":        {&struct{ AB *leaf }{}, "a_b ab", "", "a_b ab", "AB"},
 		"embedded":         {&struct{ *dense }{}, "W", "W=0", "", "B"},
 		"list":             {&link{}, "W Next.W", "Next.W=1 W=0", "", ""},
-		"ring":             {ring, "W", "W=0", "", ""},
-		"absent part":      {&struct{ D *dense }{}, "x", "", "x", "D.W D.B"},
+		"misspelt slice": {&struct {
+			W      *leaf
+			Layres []lone
+		}{}, "W layers.0.W", "W=0", "layers.0.W", "Layres"},
+		"empty map": {&struct {
+			W     *leaf
+			Heads map[string]*leaf
+		}{}, "W", "W=0", "", "Heads"},
+		"optional slice": {&struct {
+			W    *leaf
+			More []lone `berth:",optional"`
+		}{}, "W x", "W=0", "x", ""},
+		"misspelt and full": {&struct {
+			W      *leaf
+			layres []layer
+		}{nil, []layer{lone{&leaf{9}}}}, "W layers.0.W", "W=0 layres.0.W=9", "layers.0.W", "layres"},
+		"second file": {&struct {
+			W      *leaf
+			Layers []lone
+		}{nil, []lone{{&leaf{9}}}}, "W", "W=0 Layers.0.W=9", "", ""},
+		"tree":        {&tree{}, "W Children.0.W x", "W=0 Children.0.W=1", "x", ""},
+		"ring":        {ring, "W", "W=0", "", ""},
+		"absent part": {&struct{ D *dense }{}, "x", "", "x", "D.W D.B"},
 		"state dict": {
 			&net{}, "wte.weight layers.0.self_attn.q_proj layers.1.self_attn.bias step",
 			"wte.weight=0 Layers.0.SelfAttn.QProj=1 Layers.1.SelfAttn.bias=2", "step", "Layers.1.SelfAttn.QProj",
@@ -58,7 +83,7 @@ func TestFill(t *testing.T) {
 			t.Errorf("%s: unused %q and missing %q, want %q and %q", name, unused, missing, c.unused, c.missing)
 		}
 		var asked []string
-		err = walker.Fill(c.dst, paths, func(path string) *leaf {
+		err = walker.Fill(c.dst, paths, func(path string) any {
 			asked = append(asked, path)
 			return &leaf{slices.Index(paths, path)}
 		})
@@ -89,10 +114,10 @@ func FuzzFill(f *testing.F) {
 		for _, dst := range []any{new(vertex), new(link), new(any), new([][]lone), new(map[string]map[uint8]*link)} {
 			m, err := walker.Match(dst, paths)
 			if err == nil {
-				err = walker.Fill(dst, paths, func(string) *leaf { return new(leaf) })
+				err = walker.Fill(dst, paths, func(string) any { return new(leaf) })
 			}
 			stored := 0
-			walker.Each(dst, func(*leaf) bool { stored++; return true })
+			_ = walker.Each(dst, func(*leaf) bool { stored++; return true })
 			if err != nil || stored != len(m.Used) {
 				t.Fatalf("%T holds %d leaves for the paths %q (%v)", dst, stored, m.Used, err)
 			}

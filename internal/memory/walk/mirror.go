@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"unsafe"
 )
 
 // Mirroring builds a value of one type from a value of another, with each leaf
@@ -31,9 +30,9 @@ const mostNesting = 10000
 func (w *Walker[T]) Mirror(dst, src any, convert Convert) error {
 	m := &mirror[T]{
 		w: w, convert: convert,
-		holds: map[value]bool{}, maps: map[ref][]entry{}, made: map[counterpart]reflect.Value{},
+		holds: map[value]bool{}, copies: map[value]value{}, maps: map[ref][]entry{}, made: map[counterpart]reflect.Value{},
 	}
-	from := w.dynamic(unsafe.Pointer(&src), false)
+	from := w.copyOf(src)
 	to := reflect.ValueOf(dst)
 	m.mark(from)
 	err := m.fill(value{w.planOf(to.Type().Elem()), to.UnsafePointer()}, from, nil)
@@ -48,8 +47,13 @@ func (w *Walker[T]) Mirror(dst, src any, convert Convert) error {
 type mirror[T any] struct {
 	w       *Walker[T]
 	convert Convert
-	holds   map[value]bool
-	maps    map[ref][]entry // one copy of each map, so that its elements keep their addresses
+	holds   map[value]bool // the parts of the source that hold a leaf
+
+	// What interfaces, synced values and maps hold is copied out once, so that it keeps
+	// its address from the first pass to the second.
+	copies map[value]value
+	maps   map[ref][]entry
+
 	made    map[counterpart]reflect.Value
 	queue   []func() error
 	nesting int
@@ -81,22 +85,32 @@ func (t *trail) errorf(format string, args ...any) error {
 }
 
 func (m *mirror[T]) entries(v value) []entry {
-	r := refTo(v.word(), v.plan, 0)
+	r := refTo(v.pointer(), v.plan, 0)
 	if _, ok := m.maps[r]; !ok {
 		m.maps[r] = m.w.entries(v)
 	}
 	return m.maps[r]
 }
 
-// follow returns what an interface or pointer leads to. Its plan is nil for nil.
+// follow returns what a pointer, interface or synced value leads to. Its plan is nil for nil.
 func (m *mirror[T]) follow(v value) value {
-	switch {
-	case v.plan.kind == kindInterface:
-		return m.w.dynamic(v.at, v.plan.methods)
-	case v.word() == nil:
-		return value{}
+	if v.plan.kind == kindPointer {
+		if v.pointer() == nil {
+			return value{}
+		}
+		return value{v.plan.elem, v.pointer()}
 	}
-	return value{v.plan.elem, v.word()}
+	content, ok := m.copies[v]
+	switch {
+	case ok:
+		return content
+	case v.plan.kind == kindSynced:
+		content = v.load()
+	default:
+		content = m.w.copyOf(v.dynamic())
+	}
+	m.copies[v] = content
+	return content
 }
 
 // mark records which parts under root hold a leaf.
@@ -104,7 +118,7 @@ func (m *mirror[T]) mark(root value) {
 	parents := map[value][]value{}
 	var todo, holding []value
 	reach := func(parent, v value) {
-		if v.plan == nil || !v.plan.live {
+		if v.plan == nil || !v.plan.searched {
 			return
 		}
 		if parents[v] == nil {
@@ -112,15 +126,16 @@ func (m *mirror[T]) mark(root value) {
 		}
 		parents[v] = append(parents[v], parent)
 	}
-	for reach(root, root); len(todo) > 0; {
+	reach(root, root)
+	for len(todo) > 0 {
 		v := todo[len(todo)-1]
 		todo = todo[:len(todo)-1]
 		switch v.plan.kind {
-		case kindLeaf, kindOtherLeaf:
-			if v.plan.kind == kindOtherLeaf || v.word() != nil {
+		case kindLeaf, kindOther:
+			if v.plan.kind == kindOther || v.pointer() != nil {
 				holding = append(holding, v)
 			}
-		case kindPointer, kindInterface:
+		case kindPointer, kindInterface, kindSynced:
 			reach(v, m.follow(v))
 		case kindStruct:
 			for _, f := range v.plan.entered {
@@ -137,9 +152,15 @@ func (m *mirror[T]) mark(root value) {
 			}
 		}
 	}
+	m.markAncestors(holding, parents)
+}
+
+// markAncestors marks the values in holding, and all that leads to them.
+func (m *mirror[T]) markAncestors(holding []value, parents map[value][]value) {
 	for len(holding) > 0 {
 		v := holding[len(holding)-1]
-		if holding = holding[:len(holding)-1]; !m.holds[v] {
+		holding = holding[:len(holding)-1]
+		if !m.holds[v] {
 			m.holds[v] = true
 			holding = append(holding, parents[v]...)
 		}
@@ -149,7 +170,8 @@ func (m *mirror[T]) mark(root value) {
 // fill sets dst from src. The contents of the pointers, maps and slices that it makes
 // are left to the queue, so dst is ready to be copied when it returns.
 func (m *mirror[T]) fill(dst, src value, at *trail) error {
-	if m.nesting++; m.nesting > mostNesting {
+	m.nesting++
+	if m.nesting > mostNesting {
 		return at.errorf("values are nested more than %d deep with no pointer between them", mostNesting)
 	}
 	defer func() { m.nesting-- }()
@@ -165,10 +187,14 @@ func (m *mirror[T]) fill(dst, src value, at *trail) error {
 	case !m.holds[src] && from.typ.AssignableTo(to.typ) && from.kind != kindLeaf:
 		dst.reflect().Set(src.reflect())
 		return nil
+	case from.kind == kindSynced:
+		return m.fill(dst, m.follow(src), at)
+	case to.kind == kindSynced:
+		return m.fillSynced(dst, src, at)
 	case isNil(src):
 		dst.reflect().SetZero()
 		return nil
-	case to.kind == kindInterface && !from.isLeaf() && (to.methods || from.kind != kindPointer):
+	case to.kind == kindInterface && !from.isLeaf() && (to.hasMethods() || from.kind != kindPointer):
 		return m.fillInterface(dst, src, at)
 	case from.kind == kindPointer:
 		return m.fill(dst, m.follow(src), at)
@@ -182,6 +208,14 @@ func (m *mirror[T]) fill(dst, src value, at *trail) error {
 			return at.errorf("%w", err)
 		}
 		return nil
+	}
+	return m.fillContainer(dst, src, at)
+}
+
+// fillContainer is fill for two values that are neither leaves nor references to others.
+func (m *mirror[T]) fillContainer(dst, src value, at *trail) error {
+	to, from := dst.plan, src.plan
+	switch {
 	case to.kind == kindStruct && to == from:
 		return m.fillTwin(dst, src, at)
 	case to.kind == kindStruct && (from.kind == kindStruct || from.kind == kindMap):
@@ -200,9 +234,21 @@ func (m *mirror[T]) fill(dst, src value, at *trail) error {
 	return at.errorf("the result has %v where the value has %v", to.typ, from.typ)
 }
 
+func (m *mirror[T]) fillSynced(dst, src value, at *trail) (err error) {
+	content := dst.load()
+	hasMembers := src.plan.kind == kindStruct || src.plan.kind == kindMap
+	if content.plan.kind == kindMap && hasMembers {
+		err = m.fillMap(content.reflect(), content.plan.elem, src, at) // not by the queue, since store copies the pairs
+	} else {
+		err = m.fill(content, src, at)
+	}
+	dst.store(content)
+	return err
+}
+
 func isNil(v value) bool {
 	k := v.plan.kind
-	return (k == kindLeaf || k == kindPointer || k == kindMap || k == kindSlice) && v.word() == nil
+	return (k == kindLeaf || k == kindPointer || k == kindMap || k == kindSlice) && v.pointer() == nil
 }
 
 // share sets dst to the reference of its type that stands for src. The first time,
@@ -211,7 +257,7 @@ func (m *mirror[T]) share(dst, src value, create func() reflect.Value, fill func
 	key := counterpart{refTo(src.at, src.plan, 0), dst.plan}
 	switch src.plan.kind {
 	case kindMap:
-		key.of.at = src.word()
+		key.of.at = src.pointer()
 	case kindSlice:
 		first, n := src.elements()
 		key.of = refTo(first.at, src.plan, n)
@@ -230,9 +276,9 @@ func (m *mirror[T]) share(dst, src value, create func() reflect.Value, fill func
 func (m *mirror[T]) fillInterface(dst, src value, at *trail) error {
 	t := src.plan.typ
 	switch {
-	case dst.plan.methods && !t.AssignableTo(dst.plan.typ):
+	case dst.plan.hasMethods() && !t.AssignableTo(dst.plan.typ):
 		return at.errorf("the result has %v, which the value's %v does not implement", dst.plan.typ, t)
-	case dst.plan.methods:
+	case dst.plan.hasMethods():
 	case src.plan.kind == kindStruct:
 		t = reflect.TypeFor[map[string]any]()
 	case src.plan.kind == kindMap:
@@ -284,6 +330,9 @@ func (m *mirror[T]) members(v value, outer ...*plan) (all []member) {
 	outer = append(outer, v.plan)
 	for _, f := range v.plan.fields {
 		inner := v.field(&f)
+		if !f.isEvident() && !m.holds[inner] {
+			continue // a context or a logger, say
+		}
 		if !f.flattens(outer) {
 			all = append(all, member{value: inner, name: f.name, goName: f.goName})
 			continue
@@ -301,7 +350,8 @@ func (m *mirror[T]) members(v value, outer ...*plan) (all []member) {
 // flattens reports whether f's fields stand in its place. An embedded struct with
 // none to show, such as a time.Time, is kept whole.
 func (f *field) flattens(outer []*plan) bool {
-	return f.inline && len(f.plan.target().fields) > 0 && !slices.Contains(outer, f.plan.target())
+	inner := f.plan.target()
+	return f.inline && len(inner.fields) > 0 && !slices.Contains(outer, inner)
 }
 
 func (m *mirror[T]) fillStruct(dst, src value, at *trail) error {
@@ -368,7 +418,8 @@ func memberFor(f *field, in *plan, members []member) *member {
 func (m *mirror[T]) fillMap(dst reflect.Value, elem *plan, src value, at *trail) error {
 	keyType := dst.Type().Key()
 	for _, from := range m.members(src) {
-		key, ok := from.key, from.key.IsValid() && from.key.Type().AssignableTo(keyType)
+		key := from.key
+		ok := key.IsValid() && key.Type().AssignableTo(keyType)
 		if !ok {
 			key, ok = parseKey(from.name, keyType)
 		}

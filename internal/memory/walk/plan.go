@@ -3,78 +3,92 @@
 //
 // Reflection runs once for each type and leaves a plan, which says where in a value
 // of that type a leaf can be. A type that can hold none, such as []float32, is
-// passed over whatever its size. Walking is then pointer arithmetic over plans, with
-// an explicit stack, so neither depth nor cycles can exhaust the goroutine's.
+// passed over whatever its size. A walk follows the plans with a stack of its own,
+// so neither depth nor cycles can exhaust the goroutine's.
 //
 // The rules are the same for every operation:
 //
 //   - Struct fields come in order and map keys sorted. Keys are names; they are not
-//     searched for leaves. Channels and functions are not entered.
-//   - An unexported field is entered if its static type leads to a leaf or it has a
-//     berth tag. So the insides of a context or a logger stay closed, and so do the
-//     unexported fields of this module's own exported types.
+//     searched for leaves. Functions are not entered.
+//   - The types of sync/atomic and a sync.Map stand for what they hold.
+//   - Unexported fields are entered too, except in the structs that isSealed names.
+//   - A channel cannot be read without changing it, so one with leaves in it is an error.
 //   - A path joins field names, keys and indices with dots. The tag `berth:"name"`
 //     renames a field, `berth:"-"` hides it, and `berth:"name,optional"` lets it stay
-//     nil when a value is filled. An embedded struct with no name in its tag adds
+//     empty when a value is filled. An embedded struct with no name in its tag adds
 //     nothing to the path, unless that would give two fields one name.
 package walk
 
 import (
-	"go/token"
-	"maps"
 	"reflect"
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
-	"unsafe"
 )
+
+// Options name the leaves that a Walker finds beside pointers to T.
+type Options struct {
+	// Other is one more type of leaf, and not a pointer. It may be nil.
+	Other reflect.Type
+
+	// Numbers makes a leaf of every number or bool, and of every slice or array of them.
+	Numbers bool
+
+	// Holder is the interface of the values that [Walker.EachWithHolders] reports. It
+	// may be nil. A holder is no leaf: the walk goes on inside it.
+	Holder reflect.Type
+}
 
 // A Walker finds pointers to T. It is safe for concurrent use, but as with any
 // reader, nobody may change a value while it is being walked.
 type Walker[T any] struct {
-	others []reflect.Type
+	options  Options
+	finished sync.Map // from a reflect.Type to its *plan
 
-	// byWord is read without a lock and replaced whole. Its key is the word by
-	// which an interface value names its dynamic type.
-	byWord atomic.Pointer[map[unsafe.Pointer]*plan]
-
-	mu    sync.Mutex
+	mu    sync.Mutex // held while plans are made
 	plans map[reflect.Type]*plan
 }
 
-// New returns a Walker whose leaves are *T and the other types given, which must not
-// be pointers. It does no work until it is used.
-func New[T any](others ...reflect.Type) *Walker[T] { return &Walker[T]{others: others} }
+// New returns a Walker. It does no work until it is used.
+func New[T any](options Options) *Walker[T] {
+	return &Walker[T]{options: options, plans: map[reflect.Type]*plan{}}
+}
 
 type kind uint8
 
 const (
 	kindPlain kind = iota // holds no other value
 	kindLeaf              // *T
-	kindOtherLeaf
+	kindOther             // Options.Other
+	kindNumbers
 	kindPointer
 	kindInterface
 	kindStruct
 	kindArray
 	kindSlice
 	kindMap
+	kindChannel
+	kindSynced // a type of sync/atomic, or a sync.Map
 )
 
-// A plan describes one type. It does not change once published.
+// A plan describes one type. It does not change once it is finished.
 type plan struct {
-	kind    kind
-	live    bool // a value can hold a leaf
-	static  bool // a leaf, or a tagged field, is reachable without passing an interface
-	direct  bool // an interface holds the value itself, not a pointer to it
-	methods bool // an interface type that is not empty
-	id      uint32
-	size    uintptr
-	length  int     // of an array
-	elem    *plan   // of a pointer, array, slice or map
-	fields  []field // exported or entered, and not hidden
-	entered []field // the live ones among fields
 	typ     reflect.Type
+	id      int
+	kind    kind
+	size    uintptr
+	elem    *plan   // what a pointer, array, slice, map, channel or synced type holds
+	fields  []field // of a struct: those that the rules let the walk see
+	entered []field // those of fields that are searched
+
+	// Each of these three implies the next.
+	declared bool // the type leads to a *T, an Other, a holder or a tagged field
+	possible bool // or it leads to an interface, outside sealed structs
+	searched bool // or it leads to any interface, or to numbers that are leaves
+
+	holder    bool // a pointer to it implements Options.Holder
+	sealed    bool // see isSealed
+	namesLeaf bool // a field is a *T, or an interface whose methods take or return one
 }
 
 type field struct {
@@ -88,7 +102,18 @@ type field struct {
 	inline   bool // embedded, and adds nothing to the path
 }
 
-func (p *plan) isLeaf() bool { return p.kind == kindLeaf || p.kind == kindOtherLeaf }
+func (p *plan) isLeaf() bool {
+	return p.kind == kindLeaf || p.kind == kindOther || p.kind == kindNumbers
+}
+
+func (p *plan) hasMethods() bool { return p.kind == kindInterface && p.typ.NumMethod() > 0 }
+
+// isModel reports whether p is a struct that is evidently about leaves, so that the
+// numbers beside them belong with them.
+func (p *plan) isModel() bool { return !p.sealed && (p.declared || p.namesLeaf) }
+
+// isEvident reports whether the type or its author says that the field is to be walked.
+func (f *field) isEvident() bool { return f.exported || f.tagged || f.inline || f.plan.declared }
 
 // target returns the plan at the end of p's pointers, or of the first few if they
 // go round in a circle.
@@ -101,81 +126,86 @@ func (p *plan) target() *plan {
 
 // planOf returns the plan of t, making it and all that it refers to if need be.
 func (w *Walker[T]) planOf(t reflect.Type) *plan {
+	if p, ok := w.finished.Load(t); ok {
+		return p.(*plan)
+	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.plans == nil {
-		w.plans = map[reflect.Type]*plan{}
-	}
 	var fresh []*plan
-	p := w.describe(t, &fresh)
+	p := w.describeLocked(t, &fresh)
+	finish(fresh)
+	w.finished.Store(t, p)
+	return p
+}
 
-	// Types can be recursive, so both properties are least fixed points.
-	spread(fresh, func(p *plan) *bool { return &p.static })
-	for _, p := range fresh {
-		p.fields = slices.DeleteFunc(p.fields, func(f field) bool {
-			return !f.exported && !f.tagged && !f.inline && !f.plan.static
-		})
+// describeLocked records the shape of t, and adds every plan that it makes to fresh.
+func (w *Walker[T]) describeLocked(t reflect.Type, fresh *[]*plan) *plan {
+	if p := w.plans[t]; p != nil {
+		return p
 	}
-	spread(fresh, func(p *plan) *bool { return &p.live })
-	for _, p := range fresh {
-		nameShadowed(p)
-	}
-	for _, p := range fresh {
-		for _, f := range p.fields {
-			if f.plan.live {
-				p.entered = append(p.entered, f)
-			}
-		}
+	p := &plan{typ: t, id: len(w.plans) + 1, kind: w.kindOf(t), size: t.Size(), holder: isHolder(t, w.options.Holder)}
+	w.plans[t] = p
+	*fresh = append(*fresh, p)
+	p.declared = p.holder
+	switch p.kind {
+	case kindLeaf, kindOther:
+		p.declared = true
+	case kindNumbers:
+		p.searched = true
+	case kindInterface:
+		p.possible = true
+	case kindPointer, kindArray, kindSlice, kindMap, kindChannel:
+		p.elem = w.describeLocked(t.Elem(), fresh)
+	case kindSynced:
+		p.elem = w.describeLocked(syncedContent(t), fresh)
+	case kindStruct:
+		w.describeFieldsLocked(p, fresh)
 	}
 	return p
 }
 
-// describe records the shape of t. w.mu must be held.
-func (w *Walker[T]) describe(t reflect.Type, fresh *[]*plan) *plan {
-	if p := w.plans[t]; p != nil {
-		return p
+func (w *Walker[T]) kindOf(t reflect.Type) kind {
+	switch {
+	case t.Kind() == reflect.Pointer && t.Elem() == reflect.TypeFor[T]():
+		return kindLeaf
+	case t == w.options.Other:
+		return kindOther
+	case w.options.Numbers && isNumbers(t):
+		return kindNumbers
+	case syncedContent(t) != nil:
+		return kindSynced
 	}
-	p := &plan{typ: t, size: t.Size(), id: uint32(len(w.plans) + 1), direct: isDirect(t)}
-	w.plans[t] = p
-	*fresh = append(*fresh, p)
-	switch k := t.Kind(); {
-	case k == reflect.Pointer && t.Elem() == reflect.TypeFor[T]():
-		p.kind, p.live, p.static = kindLeaf, true, true
-	case slices.Contains(w.others, t):
-		p.kind, p.live, p.static = kindOtherLeaf, true, true
-	case k == reflect.Interface:
-		p.kind, p.live, p.methods = kindInterface, true, t.NumMethod() > 0
-	case k == reflect.Pointer:
-		p.kind, p.elem = kindPointer, w.describe(t.Elem(), fresh)
-	case k == reflect.Slice:
-		p.kind, p.elem = kindSlice, w.describe(t.Elem(), fresh)
-	case k == reflect.Map:
-		p.kind, p.elem = kindMap, w.describe(t.Elem(), fresh)
-	case k == reflect.Array && t.Len() > 0:
-		p.kind, p.elem, p.length = kindArray, w.describe(t.Elem(), fresh), t.Len()
-	case k == reflect.Struct:
-		p.kind = kindStruct
-		for sf := range t.Fields() {
-			tag, tagged := sf.Tag.Lookup("berth")
-			if tag == "-" || sf.Name == "_" || !sf.IsExported() && isOwn(t) {
-				continue
-			}
-			name, options, _ := strings.Cut(tag, ",")
-			f := field{
-				plan: w.describe(sf.Type, fresh), offset: sf.Offset,
-				name: strings.TrimSpace(name), goName: sf.Name, exported: sf.IsExported(), tagged: tagged,
-			}
-			for option := range strings.SplitSeq(options, ",") {
-				f.optional = f.optional || strings.TrimSpace(option) == "optional"
-			}
-			if f.name == "" {
-				f.name, f.inline = sf.Name, sf.Anonymous && w.isPlainStruct(sf.Type)
-			}
-			p.static = p.static || tagged
-			p.fields = append(p.fields, f)
+	return containerKinds[t.Kind()]
+}
+
+var containerKinds = map[reflect.Kind]kind{
+	reflect.Pointer: kindPointer, reflect.Interface: kindInterface, reflect.Struct: kindStruct, reflect.Array: kindArray,
+	reflect.Slice: kindSlice, reflect.Map: kindMap, reflect.Chan: kindChannel,
+}
+
+func (w *Walker[T]) describeFieldsLocked(p *plan, fresh *[]*plan) {
+	for sf := range p.typ.Fields() {
+		tag, tagged := sf.Tag.Lookup("berth")
+		if tag == "-" || sf.Name == "_" || (!sf.IsExported() && isOwn(p.typ)) {
+			continue
 		}
+		name, options, _ := strings.Cut(tag, ",")
+		f := field{
+			plan: w.describeLocked(sf.Type, fresh), offset: sf.Offset,
+			name: strings.TrimSpace(name), goName: sf.Name, exported: sf.IsExported(), tagged: tagged,
+		}
+		for option := range strings.SplitSeq(options, ",") {
+			f.optional = f.optional || strings.TrimSpace(option) == "optional"
+		}
+		if f.name == "" {
+			f.name = sf.Name
+			f.inline = sf.Anonymous && w.isPlainStruct(sf.Type)
+		}
+		p.declared = p.declared || tagged
+		p.namesLeaf = p.namesLeaf || mentions(sf.Type, reflect.TypeFor[T]())
+		p.fields = append(p.fields, f)
 	}
-	return p
+	p.sealed = isSealed(p.typ, p.namesLeaf)
 }
 
 // isPlainStruct reports whether t is a struct, or points to one, that is no leaf.
@@ -183,25 +213,58 @@ func (w *Walker[T]) isPlainStruct(t reflect.Type) bool {
 	if t.Kind() == reflect.Pointer {
 		t = t.Elem()
 	}
-	return t.Kind() == reflect.Struct && t != reflect.TypeFor[T]() && !slices.Contains(w.others, t)
+	return t != reflect.TypeFor[T]() && w.kindOf(t) == kindStruct
 }
 
-// isOwn reports whether t is an exported type of this module, such as a scope or an
-// open file. The leaves that it keeps to itself are not the caller's.
-func isOwn(t reflect.Type) bool {
-	module := strings.TrimSuffix(reflect.TypeFor[plan]().PkgPath(), "internal/memory/walk")
-	pkg := t.PkgPath()
-	return token.IsExported(t.Name()) && strings.HasPrefix(pkg+"/", module) && !strings.HasSuffix(pkg, "_test")
+// finish works out the flags of new plans, and which fields the walk enters.
+func finish(plans []*plan) {
+	spread(plans, func(p *plan) *bool { return &p.declared }, func(*plan) bool { return true })
+	for _, p := range plans {
+		p.possible = p.possible || p.declared
+	}
+	spread(plans, func(p *plan) *bool { return &p.possible }, func(p *plan) bool { return !p.sealed && p.kind != kindChannel })
+	for _, p := range plans {
+		p.searched = p.searched || p.possible
+		p.fields = slices.DeleteFunc(p.fields, func(f field) bool { return !p.shows(&f) })
+	}
+	spread(plans, func(p *plan) *bool { return &p.searched }, func(p *plan) bool { return p.kind != kindChannel })
+	for _, p := range plans {
+		p.fields = slices.DeleteFunc(p.fields, func(f field) bool { return !f.isEvident() && !f.plan.searched })
+	}
+	for _, p := range plans {
+		nameShadowed(p)
+	}
+	for _, p := range plans {
+		p.entered = slices.DeleteFunc(slices.Clone(p.fields), func(f field) bool { return !f.plan.searched })
+	}
 }
 
-// spread sets a flag on every plan that contains one with the flag.
-func spread(plans []*plan, flag func(*plan) *bool) {
+// shows reports whether the walk may look at a field of the struct p.
+func (p *plan) shows(f *field) bool {
+	switch {
+	case p.sealed:
+		return f.isEvident() && f.plan.kind != kindNumbers
+	case f.isEvident() || f.plan.possible:
+		return true
+	}
+	return p.isModel() && !f.plan.target().sealed // it can only hold numbers
+}
+
+// spread sets a flag on every plan that inherits it and contains one with the flag.
+// Types can be recursive, so it goes on until nothing changes.
+func spread(plans []*plan, flag func(*plan) *bool, inherits func(*plan) bool) {
+	containsFlagged := func(p *plan) bool {
+		if p.elem != nil {
+			return *flag(p.elem)
+		}
+		return slices.ContainsFunc(p.fields, func(f field) bool { return *flag(f.plan) })
+	}
 	for changed := true; changed; {
 		changed = false
 		for _, p := range slices.Backward(plans) {
-			if !*flag(p) && (p.elem != nil && *flag(p.elem) ||
-				slices.ContainsFunc(p.fields, func(f field) bool { return *flag(f.plan) })) {
-				*flag(p), changed = true, true
+			if !*flag(p) && inherits(p) && containsFlagged(p) {
+				*flag(p) = true
+				changed = true
 			}
 		}
 	}
@@ -216,19 +279,23 @@ func nameShadowed(p *plan) {
 			uses[name]++
 		}
 	}
+	isAmbiguous := func(name string) bool { return uses[name] > 1 || name == "" }
 	for i, f := range p.fields {
-		if f.inline && slices.ContainsFunc(f.names([]*plan{p}), func(name string) bool { return uses[name] > 1 || name == "" }) {
+		if f.inline && slices.ContainsFunc(f.names([]*plan{p}), isAmbiguous) {
 			p.fields[i].inline = false
 		}
 	}
 }
 
-// names returns the names of the live fields that f puts in the struct that has it.
-// A struct that embeds itself yields the empty name.
-func (f field) names(outer []*plan) []string {
+// names returns the names that f puts in the paths of the struct that has it. A struct
+// that embeds itself yields the empty name.
+//
+// Only fields that are evident and can hold more than numbers count. A name must not
+// depend on what else a struct keeps, or on which Walker gives it.
+func (f *field) names(outer []*plan) []string {
 	inner := f.plan.target()
 	switch {
-	case !f.plan.live:
+	case !f.plan.possible || !f.isEvident():
 		return nil
 	case !f.inline:
 		return []string{f.name}
@@ -240,81 +307,4 @@ func (f field) names(outer []*plan) []string {
 		names = append(names, g.names(append(outer, inner))...)
 	}
 	return names
-}
-
-// words is the layout of an interface value.
-type words struct{ typ, data unsafe.Pointer }
-
-// isDirect asks the runtime how it stores t in an interface: only a value stored in
-// the data word itself can leave that word nil.
-func isDirect(t reflect.Type) bool {
-	if t.Kind() == reflect.Interface || t.Size() != unsafe.Sizeof(uintptr(0)) {
-		return false
-	}
-	zero := reflect.Zero(t).Interface()
-	return (*words)(unsafe.Pointer(&zero)).data == nil
-}
-
-// A value is a place in memory and the plan of what is there.
-type value struct {
-	plan *plan
-	at   unsafe.Pointer
-}
-
-// reflect returns v as an addressable reflect.Value, even if an unexported field
-// holds it.
-func (v value) reflect() reflect.Value { return reflect.NewAt(v.plan.typ, v.at).Elem() }
-
-// word returns the pointer that v is, or that it starts with.
-func (v value) word() unsafe.Pointer { return *(*unsafe.Pointer)(v.at) }
-
-func (v value) field(f *field) value { return value{f.plan, unsafe.Add(v.at, f.offset)} }
-
-// elements returns the first element of a slice or array, and how many there are.
-func (v value) elements() (first value, n int) {
-	if v.plan.kind == kindArray {
-		return value{v.plan.elem, v.at}, v.plan.length
-	}
-	return value{v.plan.elem, v.word()}, len(*(*[]struct{})(v.at))
-}
-
-// next returns the element i places after v.
-func (v value) next(i int) value { return value{v.plan, unsafe.Add(v.at, uintptr(i)*v.plan.size)} }
-
-// dynamic returns what the interface at slot holds, which must not be written to.
-// Its plan is nil if the interface is.
-func (w *Walker[T]) dynamic(slot unsafe.Pointer, methods bool) value {
-	var x any
-	if methods {
-		x = *(*interface{ method() })(slot) // all interfaces with methods have one layout
-	} else {
-		x = *(*any)(slot)
-	}
-	if x == nil {
-		return value{}
-	}
-	word := (*words)(unsafe.Pointer(&x)).typ
-	var p *plan
-	if known := w.byWord.Load(); known != nil {
-		p = (*known)[word]
-	}
-	if p == nil {
-		p = w.learn(word, reflect.TypeOf(x))
-	}
-	if p.direct {
-		return value{p, unsafe.Pointer(&(*words)(slot).data)}
-	}
-	return value{p, (*words)(slot).data}
-}
-
-func (w *Walker[T]) learn(word unsafe.Pointer, t reflect.Type) *plan {
-	p := w.planOf(t)
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	known := map[unsafe.Pointer]*plan{word: p}
-	if old := w.byWord.Load(); old != nil {
-		maps.Copy(known, *old)
-	}
-	w.byWord.Store(&known)
-	return p
 }

@@ -2,23 +2,57 @@ package walk
 
 import (
 	"errors"
+	"fmt"
 	"strconv"
 	"sync"
 	"unsafe"
 )
 
-// Each calls fn with each distinct non-nil *T in v, until fn returns false. It
-// allocates only to sort a map and to remember more than a few pointers.
-func (w *Walker[T]) Each(v any, fn func(*T) bool) {
+// Each calls fn with each distinct non-nil *T in v, until fn returns false. If it passes
+// a channel with leaves in it, it goes on, and then returns an error that names it.
+func (w *Walker[T]) Each(v any, fn func(*T) bool) error { return w.EachWithHolders(v, fn, nil) }
+
+// EachWithHolders is Each, and also calls holder, unless that is nil, with each distinct
+// value that implements [Options.Holder], before the leaves inside it.
+func (w *Walker[T]) EachWithHolders(v any, fn func(*T) bool, holder func(any)) error {
 	if t, ok := v.(*T); ok {
 		if t != nil {
 			fn(t)
 		}
-		return
+		return nil
 	}
-	s := begin(v)
-	w.run(s, func(leaf value) bool { return leaf.plan.kind != kindLeaf || fn((*T)(leaf.word())) })
-	s.end()
+	s := newState()
+	defer s.release()
+	metChannel := false
+	w.run(s, v, fn, func(other value) bool {
+		if other.plan.holder && holder != nil {
+			holder(other.reflect().Addr().Interface())
+		}
+		metChannel = metChannel || other.plan.kind == kindChannel
+		return true
+	})
+	if metChannel {
+		return w.findChannel(v)
+	}
+	return nil
+}
+
+// findChannel returns the error of the first channel in v that has leaves in it.
+func (w *Walker[T]) findChannel(v any) (err error) {
+	s := newState()
+	defer s.release()
+	s.pathDepth = namedDepth
+	w.run(s, v, func(*T) bool { return true }, func(other value) bool {
+		if other.plan.kind == kindChannel {
+			err = s.channelError()
+		}
+		return err == nil
+	})
+	return err
+}
+
+func (s *state) channelError() error {
+	return fmt.Errorf("the tensors in the channel %q cannot be reached; receive them first, or tag the field `berth:\"-\"`", s.path)
 }
 
 // namedDepth is how many steps of a path Named spells out.
@@ -26,23 +60,20 @@ const namedDepth = 256
 
 // Named is Each with the first path that leads to each leaf. The paths along a chain
 // would take quadratic space, so one of more than 256 steps is cut there and ends in
-// "#" and the leaf's number in the walk.
+// "#" and the leaf's number in the walk. It passes over channels.
 func (w *Walker[T]) Named(v any, fn func(path string, t *T) bool) {
-	s := begin(v)
+	s := newState()
+	defer s.release()
 	s.pathDepth = namedDepth
 	count := 0
-	w.run(s, func(leaf value) bool {
-		if leaf.plan.kind != kindLeaf {
-			return true
-		}
+	w.run(s, v, func(t *T) bool {
 		path := string(s.path)
 		if s.depth > namedDepth {
 			path += ".#" + strconv.Itoa(count)
 		}
 		count++
-		return fn(path, (*T)(leaf.word()))
-	})
-	s.end()
+		return fn(path, t)
+	}, func(value) bool { return true })
 }
 
 // ErrTooManyPaths is what Places gives for a web of pointers, which has exponentially
@@ -54,29 +85,30 @@ var ErrTooManyPaths = errors.New("its parts point at each other in too many ways
 // so a shared leaf comes once under each of its names. It does not follow a reference
 // to something that it is already inside. It stops at fn's first error and returns it.
 func (w *Walker[T]) Places(v any, fn func(path string, leaf any) error) (err error) {
-	s := begin(v)
-	s.pathDepth, s.inside = mostSteps, map[ref]bool{}
-	w.run(s, func(leaf value) bool {
-		switch {
-		case s.depth > mostSteps:
+	s := newState()
+	defer s.release()
+	s.pathDepth = mostSteps
+	s.inside = map[ref]bool{}
+	report := func(leaf any) bool {
+		if s.depth > mostSteps {
 			err = ErrTooManyPaths
-		case leaf.plan.kind == kindLeaf:
-			err = fn(string(s.path), (*T)(leaf.word()))
-		default:
-			err = fn(string(s.path), leaf.reflect().Interface())
+		} else {
+			err = fn(string(s.path), leaf)
 		}
 		return err == nil
+	}
+	w.run(s, v, func(t *T) bool { return report(t) }, func(other value) bool {
+		if other.plan.kind == kindChannel {
+			err = s.channelError()
+			return false
+		}
+		return !other.plan.isLeaf() || report(other.reflect().Interface())
 	})
 	if s.goesInCircles() {
-		err = ErrTooManyPaths
+		return ErrTooManyPaths
 	}
-	s.end()
 	return err
 }
-
-// goesInCircles reports whether Places has come back to references far more often than
-// sharing a layer, even throughout a deep model, would explain.
-func (s *state) goesInCircles() bool { return s.revisits > 1<<16+16*s.seen.n }
 
 // A frame is a container with children still to visit. One with no plan marks where
 // Places leaves a reference.
@@ -92,7 +124,6 @@ type frame struct {
 
 // A state is the memory of one walk. States are pooled.
 type state struct {
-	root  any
 	stack []frame
 	seen  refSet
 
@@ -102,78 +133,94 @@ type state struct {
 
 	inside   map[ref]bool // for Places: the references on the current path
 	revisits int
-
-	firstFrames [6]frame
 }
 
-var states = sync.Pool{New: func() any {
-	s := new(state)
-	s.stack = s.firstFrames[:0]
-	return s
-}}
+var states = sync.Pool{New: func() any { return new(state) }}
 
-func begin(v any) *state {
-	s := states.Get().(*state)
-	s.root = v
-	return s
-}
+func newState() *state { return states.Get().(*state) }
 
-// end returns s to the pool, holding on to nothing of the caller's.
-func (s *state) end() {
-	if cap(s.stack) > len(s.firstFrames) {
-		clear(s.firstFrames[:])
-	}
+// release returns s to the pool, holding on to nothing of the caller's.
+func (s *state) release() {
 	clear(s.stack)
+	s.stack = s.stack[:0]
 	s.seen.reset()
-	s.root, s.stack, s.path, s.inside = nil, s.stack[:0], s.path[:0], nil
+	s.path, s.inside = s.path[:0], nil
 	s.pathDepth, s.depth, s.revisits = 0, 0, 0
 	states.Put(s)
 }
 
-// run visits the leaves under s.root, depth first, until visit returns false.
-func (w *Walker[T]) run(s *state, visit func(leaf value) bool) {
-	v := w.dynamic(unsafe.Pointer(&s.root), false)
-	for {
-		for v.plan != nil && v.plan.live {
-			switch v.plan.kind {
-			case kindInterface:
-				v = w.dynamic(v.at, v.plan.methods)
-				continue
-			case kindPointer:
-				if to := v.word(); to != nil && s.enter(refTo(to, v.plan, 0)) {
-					v = value{v.plan.elem, to}
-					continue
-				}
-			case kindLeaf:
-				if t := v.word(); t != nil && (s.inside != nil || s.seen.add(ref{at: t})) && !visit(v) {
-					return
-				}
-			case kindOtherLeaf:
-				if !visit(v) {
-					return
-				}
-			case kindStruct:
-				s.push(v, len(v.plan.entered))
-			case kindArray, kindSlice:
-				if first, n := v.elements(); n > 0 && (v.plan.kind == kindArray || s.enter(refTo(first.at, v.plan, n))) {
-					if n > len(s.seen.few) && first.plan.kind == kindLeaf {
-						s.seen.reserve(n)
-					}
-					s.push(first, n).indexed = true
-				}
-			case kindMap:
-				if m := v.word(); m != nil && s.enter(refTo(m, v.plan, 0)) {
-					if entries := w.entries(v); len(entries) > 0 {
-						s.push(v, len(entries)).entries = entries
-					}
-				}
-			}
-			break
-		}
+// goesInCircles reports whether Places has come back to references far more often than
+// sharing a layer, even throughout a deep model, would explain.
+func (s *state) goesInCircles() bool { return s.revisits > 1<<16+16*s.seen.count }
+
+// run walks root depth first, until a callback returns false. It calls leaf with each *T,
+// and other with each other leaf, holder and channel that has leaves in it.
+func (w *Walker[T]) run(s *state, root any, leaf func(*T) bool, other func(value) bool) {
+	for v := w.copyOf(root); w.visit(s, v, leaf, other); v = s.nextChild() {
 		if len(s.stack) == 0 || s.goesInCircles() {
 			return
 		}
-		v = s.nextChild()
+	}
+}
+
+// visit follows v through pointers and interfaces. It reports what it ends at, or pushes
+// a frame for its children. It returns false to end the walk.
+func (w *Walker[T]) visit(s *state, v value, leaf func(*T) bool, other func(value) bool) bool {
+	for v.plan != nil && v.plan.searched {
+		if v.plan.holder && s.seen.add(refTo(v.at, v.plan, -1)) && !other(v) {
+			return false
+		}
+		switch v.plan.kind {
+		case kindInterface:
+			held := v.dynamic()
+			if t, ok := held.(*T); ok { // the usual case needs no copy
+				return !s.isNewLeaf(unsafe.Pointer(t)) || leaf(t)
+			}
+			v = w.copyOf(held)
+		case kindSynced:
+			v = v.load()
+		case kindPointer:
+			if v.pointer() == nil || !s.enter(refTo(v.pointer(), v.plan, 0)) {
+				return true
+			}
+			v = value{v.plan.elem, v.pointer()}
+		case kindLeaf:
+			return !s.isNewLeaf(v.pointer()) || leaf((*T)(v.pointer()))
+		case kindOther, kindNumbers:
+			return other(v)
+		case kindChannel:
+			return v.reflect().Len() == 0 || other(v)
+		default:
+			w.pushChildren(s, v)
+			return true
+		}
+	}
+	return true
+}
+
+func (s *state) isNewLeaf(at unsafe.Pointer) bool {
+	wantsEveryPath := s.inside != nil
+	return at != nil && (wantsEveryPath || s.seen.add(ref{at: at}))
+}
+
+func (w *Walker[T]) pushChildren(s *state, v value) {
+	switch v.plan.kind {
+	case kindStruct:
+		if n := len(v.plan.entered); n > 0 {
+			s.push(v, n)
+		}
+	case kindArray, kindSlice:
+		first, n := v.elements()
+		if n > 0 && (v.plan.kind == kindArray || s.enter(refTo(first.at, v.plan, n))) {
+			s.push(first, n).indexed = true
+		}
+	case kindMap:
+		if v.pointer() == nil || !s.enter(refTo(v.pointer(), v.plan, 0)) {
+			return
+		}
+		if entries := w.entries(v); len(entries) > 0 {
+			s.push(v, len(entries)).entries = entries
+		}
 	}
 }
 
@@ -194,16 +241,10 @@ func (s *state) enter(r ref) bool {
 	return true
 }
 
-// push adds a frame with n > 0 children. Frames beyond the stack's length are zero.
+// push adds a frame with n > 0 children.
 func (s *state) push(v value, n int) *frame {
-	top := len(s.stack)
-	if top == cap(s.stack) {
-		s.stack = append(make([]frame, 0, 2*top), s.stack...)
-	}
-	s.stack = s.stack[:top+1]
-	f := &s.stack[top]
-	f.value, f.n, f.pathLen, f.depth = v, n, len(s.path), s.depth
-	return f
+	s.stack = append(s.stack, frame{value: v, n: n, pathLen: len(s.path), depth: s.depth})
+	return &s.stack[len(s.stack)-1]
 }
 
 // nextChild advances the top frame. It drops the frame before the last child is
@@ -223,7 +264,8 @@ func (s *state) nextChild() (child value) {
 	if s.pathDepth > 0 && f.plan != nil {
 		s.nameChild(f)
 	}
-	if f.next++; f.next == f.n {
+	f.next++
+	if f.next == f.n {
 		*f = frame{}
 		s.stack = s.stack[:len(s.stack)-1]
 	}
@@ -233,21 +275,23 @@ func (s *state) nextChild() (child value) {
 // nameChild sets the path to that of f's next child.
 func (s *state) nameChild(f *frame) {
 	s.path, s.depth = s.path[:f.pathLen], f.depth
-	if !f.indexed && f.entries == nil && f.plan.entered[f.next].inline {
+	isStruct := !f.indexed && f.entries == nil
+	if isStruct && f.plan.entered[f.next].inline {
 		return
 	}
-	if s.depth++; s.depth > s.pathDepth {
+	s.depth++
+	if s.depth > s.pathDepth {
 		return
 	}
 	if s.depth > 1 {
 		s.path = append(s.path, '.')
 	}
 	switch {
+	case isStruct:
+		s.path = append(s.path, f.plan.entered[f.next].name...)
 	case f.indexed:
 		s.path = strconv.AppendInt(s.path, int64(f.next), 10)
-	case f.entries != nil:
-		s.path = append(s.path, f.entries[f.next].label...)
 	default:
-		s.path = append(s.path, f.plan.entered[f.next].name...)
+		s.path = append(s.path, f.entries[f.next].label...)
 	}
 }

@@ -20,7 +20,7 @@ type (
 
 	layer interface{ forward() }
 	dense struct{ W, B *leaf }
-	lone  struct{ W *leaf } // held in an interface's own word
+	lone  struct{ W *leaf }
 	link  struct {
 		Next *link
 		W    *leaf
@@ -37,7 +37,7 @@ type (
 func (dense) forward() {}
 func (lone) forward()  {}
 
-var walker = New[leaf](reflect.TypeFor[other]())
+var walker = New[leaf](Options{Other: reflect.TypeFor[other]()})
 
 func named(v any) string {
 	var all []string
@@ -46,7 +46,7 @@ func named(v any) string {
 		all, withPaths = append(all, fmt.Sprintf("%s=%d", path, l.id)), append(withPaths, l)
 		return true
 	})
-	walker.Each(v, func(l *leaf) bool { without = append(without, l); return true })
+	_ = walker.Each(v, func(l *leaf) bool { without = append(without, l); return true })
 	if !slices.Equal(withPaths, without) {
 		return "Each and Named disagree"
 	}
@@ -121,9 +121,9 @@ func TestNamed(t *testing.T) {
 		}{a, b, c}, "x.y=1 C=3"},
 		"unexported": {struct {
 			rows   map[string][]dense
-			closed any
+			inner  any
 			opened layer `berth:"head"`
-		}{map[string][]dense{"k": {{W: a}}}, b, lone{c}}, "rows.k.0.W=1 head.W=3"},
+		}{map[string][]dense{"k": {{W: a}}}, b, lone{c}}, "rows.k.0.W=1 inner=2 head.W=3"},
 		"tag below unexported": {struct{ blocks []opted }{[]opted{{a}}}, "blocks.0.inner=1"},
 		"context":              {struct{ C context.Context }{context.WithValue(t.Context(), key{}, a)}, ""},
 		"own type":             {Private{a, b}, "Shown=1"},
@@ -149,7 +149,7 @@ func TestStopsEarlyAndStartsAfresh(t *testing.T) {
 	v := [][]any{{row, row}, {row}}
 	for _, stop := range []int{1, 50, 100, 3} {
 		n := 0
-		walker.Each(v, func(*leaf) bool { n++; return n < stop })
+		_ = walker.Each(v, func(*leaf) bool { n++; return n < stop })
 		if n != stop {
 			t.Errorf("visited %d leaves, want %d", n, stop)
 		}
@@ -230,7 +230,7 @@ func TestLongChain(t *testing.T) {
 // Random graphs, walked from several goroutines by a Walker that knows no type yet,
 // against a recursive walk that knows these types only.
 func TestAgreesWithModel(t *testing.T) {
-	w := New[leaf]()
+	w := New[leaf](Options{})
 	var wg sync.WaitGroup
 	for seed := range uint64(4) {
 		wg.Go(func() {
@@ -238,7 +238,7 @@ func TestAgreesWithModel(t *testing.T) {
 			for range 100 {
 				root := randomGraph(random)
 				var got, want []*leaf
-				w.Each(root, func(l *leaf) bool { got = append(got, l); return true })
+				_ = w.Each(root, func(l *leaf) bool { got = append(got, l); return true })
 				if modelWalk(root, map[any]bool{}, &want); !slices.Equal(got, want) {
 					t.Errorf("seed %d: found %d leaves, want %d", seed, len(got), len(want))
 				}
@@ -305,7 +305,7 @@ func BenchmarkEach(b *testing.B) {
 			b.ReportAllocs()
 			n := 0
 			for b.Loop() {
-				walker.Each(c.v, func(*leaf) bool { n++; return true })
+				_ = walker.Each(c.v, func(*leaf) bool { n++; return true })
 			}
 			b.ReportMetric(float64(b.Elapsed())/float64(n), "ns/leaf")
 		})
