@@ -110,7 +110,7 @@ func TestLogMemoryCoversTheDevicesInUse(t *testing.T) {
 
 func TestOnlyTheJobsGPUsAreTaken(t *testing.T) {
 	if !testenv.InChild(t, "LD_LIBRARY_PATH="+testenv.CUDASim(t), "CUDASIM_DEVICES=1GiB,1GiB", "CUDASIM_STATE="+t.TempDir(),
-		"SLURM_JOB_ID=7", "SLURM_CPUS_ON_NODE=1", "SLURM_JOB_GPUS=1", "SLURM_GPUS_ON_NODE=1") {
+		"SLURM_JOB_ID=7", "CUDA_DEVICE_ORDER=PCI_BUS_ID", "SLURM_CPUS_ON_NODE=1", "SLURM_JOB_GPUS=1", "SLURM_GPUS_ON_NODE=1") {
 		return
 	}
 	m := testenv.Must(berth.New(berth.Config{LedgerDir: t.TempDir()}))
