@@ -14,6 +14,7 @@ CUresult cuCtxCreate(CUcontext *out, CUctxCreateParams *params, unsigned flags, 
         VALID(out && !params);
         int gpu;
         TRY(gpu_of(device, &gpu));
+        if (is_taken(gpu)) return CUDA_ERROR_DEVICE_UNAVAILABLE;
         uint64_t cost = sim_size(getenv("CUDASIM_CONTEXT") ?: "400MiB");
         if (!sim_charge(gpu, cost)) return CUDA_ERROR_OUT_OF_MEMORY;
         Context *c = new_object(sizeof *c);
