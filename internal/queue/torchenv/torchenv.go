@@ -18,8 +18,8 @@ import (
 // does not count: the CUDA context and the workspaces of libraries.
 const ContextBytes = 1 << 30
 
-// When both are set, even to nothing, PyTorch reads only the first. Releases
-// before 2.10 read only the first in any case.
+// When both are set, even to nothing, PyTorch reads only the first. Before 2.10 its CUDA
+// allocator reads only the first in any case, although 2.9 recommends the second.
 const (
 	cudaVariable    = "PYTORCH_CUDA_ALLOC_CONF"
 	generalVariable = "PYTORCH_ALLOC_CONF"
@@ -40,16 +40,15 @@ type Settings struct {
 }
 
 // Assignment returns the one variable that carries s and its new value, or an
-// empty name if there is nothing to set. It extends the variable that PyTorch
-// would read.
+// empty name if there is nothing to set. It is the variable that every PyTorch
+// reads, and takes over the user's settings from the other if only that is set.
 func (s Settings) Assignment(lookup func(string) (string, bool)) (name, value string) {
 	if s.Expandable == nil && s.Claim == 0 {
 		return "", ""
 	}
-	name = cudaVariable
-	value, ok := lookup(name)
-	if general, set := lookup(generalVariable); set && !ok && general != "" {
-		name, value = generalVariable, general
+	value, ok := lookup(cudaVariable)
+	if !ok {
+		value, _ = lookup(generalVariable)
 	}
 	list := split(value)
 	if s.Expandable != nil {
@@ -71,7 +70,7 @@ func (s Settings) Assignment(lookup func(string) (string, bool)) (name, value st
 		}
 		list = append(list, fmt.Sprintf("%s:%s", fractionKey, strconv.FormatFloat(fraction, 'f', -1, 64)))
 	}
-	return name, strings.Join(list, ",")
+	return cudaVariable, strings.Join(list, ",")
 }
 
 // split cuts a list at the commas outside brackets. PyTorch ignores white space.
@@ -84,7 +83,8 @@ func split(value string) []string {
 		case c == '[' || c == ']':
 			inside = c == '['
 		case c == ',' && !inside:
-			list, start = append(list, value[start:i]), i+1
+			list = append(list, value[start:i])
+			start = i + 1
 		}
 	}
 	return slices.DeleteFunc(append(list, value[start:]), func(s string) bool { return s == "" })

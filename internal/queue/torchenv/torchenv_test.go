@@ -37,7 +37,7 @@ func TestAssignment(t *testing.T) {
 		{Settings{}, environment{cudaVariable: "a:b", generalVariable: "c:d"}, "="},
 		{on, nil, cudaVariable + "=expandable_segments:True"},
 		{off, environment{cudaVariable: "expandable_segments : True, max_split_size_mb:64,"}, cudaVariable + "=max_split_size_mb:64,expandable_segments:False"},
-		{on, environment{generalVariable: "roundup_power2_divisions:[256:1, >:4]"}, generalVariable + "=roundup_power2_divisions:[256:1,>:4],expandable_segments:True"},
+		{on, environment{generalVariable: "roundup_power2_divisions:[256:1, >:4]"}, cudaVariable + "=roundup_power2_divisions:[256:1,>:4],expandable_segments:True"},
 		{on, environment{cudaVariable: "", generalVariable: "a:b"}, cudaVariable + "=expandable_segments:True"},
 		{on, environment{generalVariable: ""}, cudaVariable + "=expandable_segments:True"},
 		{capped, nil, cudaVariable + "=per_process_memory_fraction:0.4375"},
