@@ -6,6 +6,10 @@ import (
 	"os"
 
 	"github.com/berth/berth/internal/cli"
+	"github.com/berth/berth/internal/driver/backends"
 )
 
-func main() { os.Exit(cli.Main(os.Args[1:])) }
+func main() {
+	backends.UseProbe()
+	os.Exit(cli.Main(os.Args[1:]))
+}

@@ -35,6 +35,7 @@ the CPU. A star marks the default. It opens no context, so it takes no GPU memor
 
 func (a *app) listDevices(m *berth.Manager, asJSON bool) error {
 	var rows []deviceJSON
+	best := m.Select()
 	table := text.Table{Header: []string{"DEVICE", "NAME", "TOTAL", "FREE", "UUID"}, Right: []int{2, 3}}
 	for _, d := range m.Devices() {
 		h, err := m.Handle(d)
@@ -43,20 +44,23 @@ func (a *app) listDevices(m *berth.Manager, asJSON bool) error {
 		}
 		info := h.Info()
 		row := deviceJSON{Device: d, Name: info.Name, UUID: info.UUID, Simulated: info.Simulated, Unified: info.Unified}
-		name, total, free := d.String(), "-", "-"
+		name := d.String()
+		total, free := "-", "-"
 		if mem, err := h.Memory(); err != nil {
 			a.notef("%v", err)
 		} else {
-			row.Total, row.Free, total, free = &mem.Total, &mem.Free, mem.Total.String(), mem.Free.String()
+			row.Total, row.Free = &mem.Total, &mem.Free
+			total = mem.Total.String()
+			free = mem.Free.String()
 		}
-		if d == m.Select() {
+		if d == best {
 			name += " *"
 		}
 		rows = append(rows, row)
 		table.Add(name, deviceName(info), total, free, info.UUID)
 	}
 	if asJSON {
-		return a.printJSON(map[string]any{"default": m.Select(), "devices": rows})
+		return a.printJSON(map[string]any{"default": best, "devices": rows})
 	}
 	return a.printTable(table)
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/doctor"
+	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/text"
 	"github.com/berth/berth/internal/text/size"
 )
@@ -39,8 +40,9 @@ machine without a GPU is a healthy machine.`,
 		Args: cobra.NoArgs,
 	}
 	test := cmd.Flags().Bool("test", false, "test and measure the devices")
-	only := cmd.Flags().String("device", "", "test only this `DEVICE`; implies --test")
-	timeout := cmd.Flags().Duration("timeout", 20*time.Second, "give up on a probe when one of its steps takes this long")
+	only := cmd.Flags().String("device", "", "test only this `DEVICE`, such as 1 or cuda:1; implies --test")
+	timeout := new(20 * time.Second)
+	cmd.Flags().Var((*durationValue)(timeout), "timeout", "give up on a probe when one of its steps takes this long")
 	probe := cmd.Flags().String("probe", "", "")
 	cmd.Flags().Lookup("probe").Hidden = true
 	asJSON := jsonFlag(cmd)
@@ -48,7 +50,7 @@ machine without a GPU is a healthy machine.`,
 		if *probe != "" {
 			return doctor.Serve(*probe)
 		}
-		name, err := doctorDevice(*only)
+		selection, err := doctorSelection(*only)
 		if *timeout <= 0 {
 			err = errors.New("--timeout must be above zero")
 		}
@@ -62,9 +64,9 @@ machine without a GPU is a healthy machine.`,
 		o := doctor.Options{Command: []string{self, "doctor", "--probe"}, Timeout: *timeout}
 		report := doctor.Examine(cmd.Context(), o)
 		var missing error
-		if *test || name != "" {
+		if *test || selection != nil {
 			var devices []doctor.Device
-			devices, missing = report.Usable(name)
+			devices, missing = report.Testable(selection)
 			for _, d := range devices {
 				if isTerminal(a.err) {
 					a.notef("testing %s", d.Device)
@@ -85,19 +87,16 @@ machine without a GPU is a healthy machine.`,
 	return cmd
 }
 
-// doctorDevice returns the canonical form of a device's name, which may be empty.
-func doctorDevice(name string) (string, error) {
-	if name == "" {
-		return "", nil
+// doctorSelection returns the devices that --device names, or nil if it names none.
+func doctorSelection(typed string) (*backends.Selection, error) {
+	if typed == "" {
+		return nil, nil
 	}
-	d, err := berth.ParseDevice(name)
-	if d.Kind() == berth.KindCUDA {
-		return berth.CUDA(d.Index()).String(), err
+	selection, err := backends.Parse(typed)
+	if err != nil {
+		return nil, fmt.Errorf("--device: %w", err)
 	}
-	if d.Index() == 0 {
-		return string(d.Kind()), err
-	}
-	return d.String(), err
+	return &selection, nil
 }
 
 func (a *app) printDoctor(r *doctor.Report) error {
@@ -155,9 +154,11 @@ func doctorDevices(devices []doctor.Device) text.Table {
 			smi = strconv.Itoa(d.SMIIndex)
 		}
 		if d.Total > 0 {
-			total, free = size.Format(d.Total), size.Format(d.Free)
+			total = size.Format(d.Total)
+			free = size.Format(d.Free)
 		}
-		t.Add(cmp.Or(d.Device, "hidden"), smi, deviceName(berth.DeviceInfo{Name: d.Name, Simulated: d.Simulated}), total, free, d.UUID)
+		name := deviceName(berth.DeviceInfo{Name: d.Name, Simulated: d.Simulated})
+		t.Add(cmp.Or(d.Device, "hidden"), smi, name, total, free, d.UUID)
 	}
 	return t
 }

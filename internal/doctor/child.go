@@ -68,9 +68,9 @@ func serve(run func(reporter)) error {
 	return out.Encode(event{Done: true})
 }
 
-// reapTime bounds the wait for a killed child, since one that is stuck inside
+// exitTime bounds the wait for a killed child, since one that is stuck inside
 // the kernel does not die.
-const reapTime = 2 * time.Second
+const exitTime = 2 * time.Second
 
 // run returns the events of one probe. If the probe does not finish, the last is
 // a failure of the given check.
@@ -87,10 +87,10 @@ func (o Options) run(ctx context.Context, probe, check string) (events []event) 
 		case e, ok := <-c.events:
 			switch {
 			case !ok:
-				report.find(check, Fail, fmt.Sprintf("crashed while %s: %s", step, c.epitaph(o.Timeout)), "")
+				report.find(check, Fail, fmt.Sprintf("crashed while %s: %s", step, c.howItEnded(o.Timeout)), "")
 				return events
 			case e.Done:
-				c.reaped(o.Timeout)
+				c.waitForExit(o.Timeout)
 				return events
 			case e.Step != "":
 				step = e.Step
@@ -135,7 +135,7 @@ func start(argv []string) (*child, error) {
 		return nil, errors.Join(err, r.Close())
 	}
 	go func() {
-		_ = c.cmd.Wait() // epitaph reads the state
+		_ = c.cmd.Wait() // howItEnded reads the state
 		close(c.exited)
 	}()
 	go func() {
@@ -155,7 +155,7 @@ func start(argv []string) (*child, error) {
 	return c, nil
 }
 
-func (c *child) reaped(within time.Duration) bool {
+func (c *child) waitForExit(within time.Duration) bool {
 	select {
 	case <-c.exited:
 		return true
@@ -168,13 +168,13 @@ func (c *child) stop() {
 	close(c.stopped)
 	_ = c.cmd.Process.Kill() // fails if it has exited
 	_ = c.pipe.Close()
-	c.reaped(reapTime)
+	c.waitForExit(exitTime)
 }
 
-// epitaph says how a child ended, with the first thing that it printed.
-func (c *child) epitaph(within time.Duration) string {
+// howItEnded says how a child ended, with the first thing that it printed.
+func (c *child) howItEnded(within time.Duration) string {
 	how := "it stopped answering"
-	if c.reaped(within) {
+	if c.waitForExit(within) {
 		how = c.cmd.ProcessState.String()
 	}
 	if line := c.output.firstLine(); line != "" {

@@ -6,13 +6,13 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strings"
 
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/driver/drivertest"
 	"github.com/berth/berth/internal/memory/alloc"
 	"github.com/berth/berth/internal/queue/ledger"
+	"github.com/berth/berth/internal/system/proc"
 	"github.com/berth/berth/internal/text/size"
 )
 
@@ -25,9 +25,12 @@ const (
 // testDevice is the probe behind [TestDevice].
 func testDevice(r reporter, name string) {
 	r.step("finding " + name)
-	kind, _, _ := strings.Cut(name, ":")
-	devices, err := backends.Devices(backends.Real(), driver.Kind(kind))
-	i := slices.IndexFunc(devices, func(d driver.Device) bool { return deviceName(d.Info()) == name })
+	devices := []driver.Device{backends.Host()}
+	var err error
+	if name != backends.Name(devices[0]) {
+		devices, err = backends.GPUs(backends.Real())
+	}
+	i := slices.Index(backends.Names(devices), name)
 	if i < 0 {
 		r.find("open", Fail, fmt.Sprintf("%s has gone: %v", name, err), "")
 		return
@@ -52,7 +55,7 @@ func testDevice(r reporter, name string) {
 // claim keeps a test from running a queued job out of memory. It fails only if
 // the device is busy: a broken ledger is another probe's finding.
 func claim(d driver.Device) (release func(), err error) {
-	if d.Info().Kind == driver.CUDA {
+	if d.Info().Kind != driver.CPU {
 		lease, err := ledger.New(ledger.DefaultDir(), nil).TryAcquire(ledger.Request{
 			Devices: ledger.Devices(d), Bytes: testClaim, Name: "berth doctor", Parent: os.Getenv(ledger.EnvLease),
 		})
@@ -68,7 +71,7 @@ func claim(d driver.Device) (release func(), err error) {
 
 // conform runs every check and, if all pass, measures the device.
 func conform(r reporter, d, peer driver.Device) {
-	r.step("opening " + deviceName(d.Info()))
+	r.step("opening " + backends.Name(d))
 	// Keeping both open spares each check the making of a context.
 	ctx, err := d.Open()
 	if err != nil {
@@ -124,11 +127,16 @@ func (r reporter) findSelf(w driver.Watcher) {
 	const check = "own process"
 	r.step("listing processes")
 	all, err := w.Processes()
-	switch i := slices.IndexFunc(all, func(p driver.Process) bool { return p.PID == os.Getpid() }); {
+	i := slices.IndexFunc(all, func(p driver.Process) bool { return p.PID == os.Getpid() })
+	switch {
 	case err != nil:
 		r.find(check, Warn, err.Error()+countsTwice, "")
 	case i < 0:
-		r.find(check, Warn, "the driver does not list this process by its pid"+countsTwice, sharePIDs)
+		fix := sharePIDs
+		if proc.OnHost() {
+			fix = ""
+		}
+		r.find(check, Warn, "the driver does not list this process by its pid"+countsTwice, fix)
 	case all[i].Bytes < 0:
 		r.find(check, Warn, "the driver gives no memory figure for this process"+countsTwice, "")
 	default:

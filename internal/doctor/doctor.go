@@ -10,9 +10,11 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"time"
+
+	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/driver/backends"
 )
 
 // A Status grades a Finding.
@@ -36,11 +38,10 @@ type Finding struct {
 
 // A Device is one that berth can use, or a card hidden from it.
 type Device struct {
+	driver.Info
 	Device      string // such as "cuda:0"; empty if hidden
-	Name, UUID  string
-	Total, Free int64 // both 0 if unknown
-	SMIIndex    int   // -1 if it has none
-	Simulated   bool
+	Total, Free int64  // both 0 if unknown
+	SMIIndex    int    // -1 if it has none
 }
 
 // A Test is the outcome of testing one device.
@@ -101,22 +102,34 @@ func Examine(ctx context.Context, o Options) *Report {
 	return r
 }
 
-// Usable returns the named device, or all that can be tested if the name is empty.
-func (r *Report) Usable(name string) ([]Device, error) {
-	var found []Device
-	var names []string
-	for _, d := range r.Devices {
-		if d.Device == "" {
-			continue
-		}
-		if names = append(names, d.Device); name == "" || name == d.Device {
-			found = append(found, d)
+// A described stands for a device that only a probe has seen.
+type described struct {
+	driver.Device // nil: nothing but Info may be called
+	row           Device
+}
+
+func (d described) Info() driver.Info { return d.row.Info }
+
+// Testable returns the selected devices, or for nil all that this process can open.
+func (r *Report) Testable(selection *backends.Selection) ([]Device, error) {
+	var devices []driver.Device
+	for _, row := range r.Devices {
+		if row.Device != "" && !row.ChildOnly {
+			devices = append(devices, described{row: row})
 		}
 	}
-	if name != "" && len(found) == 0 {
-		return nil, fmt.Errorf("there is no %s to test; this process has %s", name, strings.Join(names, ", "))
+	if selection != nil {
+		var err error
+		devices, err = selection.From(devices)
+		if err != nil {
+			return nil, fmt.Errorf("cannot test: %w", err)
+		}
 	}
-	return found, nil
+	var rows []Device
+	for _, d := range devices {
+		rows = append(rows, d.(described).row)
+	}
+	return rows, nil
 }
 
 // TestDevice runs the conformance suite on d and measures it. The process is

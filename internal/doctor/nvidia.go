@@ -6,15 +6,13 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
-	"path"
+	"runtime"
 	"slices"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/driver/cuda"
 	"github.com/berth/berth/internal/driver/dl"
 	"github.com/berth/berth/internal/system/proc"
@@ -25,35 +23,88 @@ const visibleVariable = "CUDA_VISIBLE_DEVICES"
 
 func probeCUDA(r reporter) {
 	r.step("starting the NVIDIA driver")
-	visible, reason := cuda.Devices()
-	cards, _ := cuda.Cards()
 	status := cuda.Describe()
-	if reason != nil {
-		r.absent("cuda", reason, Fail)
-	} else {
-		detail := fmt.Sprintf("%s, driver %s, CUDA %s", text.Count(len(visible), "device"),
+	cards, reason := cuda.Cards()
+	shown := slices.DeleteFunc(slices.Clone(cards), func(d driver.Device) bool { return d.Info().Index < 0 || d.Info().ChildOnly })
+	allowed, denied := backends.ForJobs(backends.Real())
+	r.driver(status, len(allowed), denied)
+	r.nvml(status, len(shown) > 0)
+	list, restricted := os.LookupEnv(visibleVariable)
+	works := reason == nil || errors.Is(reason, driver.ErrAbsent)
+	if restricted && works && len(cards) > 0 {
+		f := explainVisible(list, max(len(shown), len(allowed)), len(cards))
+		r(event{Finding: &f})
+	}
+	allowed = slices.DeleteFunc(allowed, func(d driver.Device) bool { return !cuda.Owns(d) })
+	r.list("nvml", allowed)
+	r.listHidden(slices.DeleteFunc(cards, func(d driver.Device) bool { return slices.Contains(allowed, d) }))
+	r.order(shown)
+	for _, d := range allowed {
+		if status.NVML == nil {
+			r.processes(d)
+		}
+	}
+	r.modes(allowed)
+	if runtime.GOOS == "linux" {
+		f := explainNamespace(proc.OnHost(), status.DriverVersion)
+		r(event{Finding: &f})
+	}
+}
+
+// driver reports how many devices this process may use, or why it has none.
+func (r reporter) driver(status cuda.Status, devices int, reason error) {
+	switch {
+	case runtime.GOOS != "linux":
+		r.find("cuda", None, "berth supports CUDA only on Linux", "")
+	case reason == nil:
+		detail := fmt.Sprintf("%s, driver %s, CUDA %s", text.Count(devices, "device"),
 			cmp.Or(status.DriverVersion, "unknown"), cmp.Or(status.CUDAVersion, "unknown"))
 		if status.Simulated {
 			detail += " (simulated by cudasim, not a real GPU)"
 		}
 		r.find("cuda", OK, detail, "")
+	case errors.Is(reason, driver.ErrAbsent) && status.CardsOnBus > 0 && status.CUDAVersion == "":
+		r.find("cuda", Warn, fmt.Sprintf("the PCI bus has %s, but %v", text.Count(status.CardsOnBus, "NVIDIA card"), reason),
+			"install NVIDIA's driver, or start a container with --gpus all")
+	default:
+		r.absent("cuda", reason, Fail)
 	}
-	if len(cards) == 0 && !status.Simulated {
-		r.missingCards(os.DirFS("/"), unix.Access("/dev/nvidiactl", unix.R_OK|unix.W_OK))
-	}
-	r.nvml(status, len(visible) > 0)
-	if list, set := os.LookupEnv(visibleVariable); set && len(cards) > 0 && (reason == nil || errors.Is(reason, driver.ErrAbsent)) {
-		f := explainVisible(list, len(visible), len(cards))
-		r(event{Finding: &f})
-	}
-	r.list("nvml", visible)
-	r.list("nvml", slices.DeleteFunc(cards, func(d driver.Device) bool { return d.Info().Index >= 0 }))
-	r.order(visible)
-	for _, d := range visible {
-		if status.NVML == nil {
-			r.processes(d)
+}
+
+// modes points out the devices that berth treats specially.
+func (r reporter) modes(devices []driver.Device) {
+	for _, d := range devices {
+		name := backends.Name(d)
+		if d.Info().Exclusive {
+			r.find("compute mode", OK, name+" admits one process at a time, so each job takes it whole", "")
+		}
+		if d.Info().Overcommits {
+			r.find("overcommit", OK, name+" would grant more than is free, so the library checks before it grows", "")
+		}
+		if d.Info().ChildOnly {
+			r.find("mig", OK, name+" is for jobs only: CUDA shows this process another device instead", "")
 		}
 	}
+}
+
+// explainNamespace says whether the driver's pids mean anything in this process's namespace.
+func explainNamespace(onHost bool, driverVersion string) Finding {
+	f := Finding{Check: "pid namespace", Status: OK}
+	var major, minor int
+	_, unknown := fmt.Sscanf(driverVersion, "%d.%d", &major, &minor)
+	translates := major > 535 || (major == 535 && minor >= 129)
+	switch {
+	case onHost:
+		f.Detail = "the host's"
+	case unknown != nil:
+		f.Detail = "a container's, and no GPU driver lists processes here"
+	case translates:
+		f.Detail = "a container's, into which the driver translates pids; jobs outside it show by their memory and load"
+	default:
+		f.Status, f.Fix = Warn, sharePIDs+", or upgrade the driver to 535.129 or later"
+		f.Detail = "a container's, and driver " + driverVersion + " reports the host's pids" + countsTwice
+	}
+	return f
 }
 
 func (r reporter) nvml(status cuda.Status, needed bool) {
@@ -69,35 +120,6 @@ func (r reporter) nvml(status cuda.Status, needed bool) {
 	}
 	for _, err := range status.Skipped {
 		r.find("nvml", Warn, err.Error(), "")
-	}
-}
-
-// missingCards says why cards that are on the PCI bus do not show. The error is
-// that of reaching the driver's control device.
-func (r reporter) missingCards(root fs.FS, control error) {
-	vendors, _ := fs.Glob(root, "sys/bus/pci/devices/*/vendor")
-	n := 0
-	for _, file := range vendors {
-		vendor, _ := fs.ReadFile(root, file)
-		class, _ := fs.ReadFile(root, path.Join(path.Dir(file), "class"))
-		if strings.HasPrefix(string(vendor), "0x10de") && strings.HasPrefix(string(class), "0x03") { // a display controller
-			n++
-		}
-	}
-	if n == 0 {
-		return
-	}
-	found := "the PCI bus has " + text.Count(n, "NVIDIA card")
-	_, module := fs.Stat(root, "sys/module/nvidia")
-	switch {
-	case module != nil:
-		r.find("cuda", Warn, found+", but the nvidia kernel module is not loaded",
-			"install NVIDIA's driver; if it is installed, see whether nouveau or Secure Boot keeps it out")
-	case errors.Is(control, fs.ErrPermission):
-		r.find("cuda", Warn, found+", but this user may not open /dev/nvidiactl", "join the group that owns it")
-	default:
-		r.find("cuda", Warn, found+", but this process is given none",
-			"start a container with --gpus all, or ask SLURM for one with --gres=gpu:1")
 	}
 }
 
@@ -142,15 +164,21 @@ func (r reporter) order(visible []driver.Device) {
 
 // processes checks that jobs on d can be matched with the memory that they use.
 func (r reporter) processes(d driver.Device) {
-	name := deviceName(d.Info())
+	name := backends.Name(d)
 	r.step("listing the processes on " + name)
 	all, err := d.(driver.Watcher).Processes()
+	all = slices.DeleteFunc(all, func(p driver.Process) bool { return !p.IsJob() })
 	switch {
 	case err != nil:
 		r.find("processes", Warn, err.Error()+countsTwice, "")
 	case slices.ContainsFunc(all, func(p driver.Process) bool { return p.Bytes < 0 }):
 		r.find("processes", Warn, "the driver gives no memory figure for the processes on "+name+countsTwice, "")
-	case len(all) > 0 && !slices.ContainsFunc(all, func(p driver.Process) bool { _, ok := proc.Stat(p.PID); return ok }):
+	case len(all) > 0 && !slices.ContainsFunc(all, isVisible):
 		r.find("processes", Warn, "the pids on "+name+" are hidden or in another namespace"+countsTwice, "")
 	}
+}
+
+func isVisible(p driver.Process) bool {
+	_, ok := proc.Stat(p.PID)
+	return ok
 }

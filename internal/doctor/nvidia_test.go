@@ -3,10 +3,8 @@
 package doctor
 
 import (
-	"io/fs"
 	"strings"
 	"testing"
-	"testing/fstest"
 )
 
 func TestExplainVisible(t *testing.T) {
@@ -35,25 +33,13 @@ func TestExplainVisible(t *testing.T) {
 	}
 }
 
-func TestMissingCards(t *testing.T) {
-	root := fstest.MapFS{}
-	add := func(slot, vendor, class string) {
-		root["sys/bus/pci/devices/"+slot+"/vendor"] = &fstest.MapFile{Data: []byte(vendor + "\n")}
-		root["sys/bus/pci/devices/"+slot+"/class"] = &fstest.MapFile{Data: []byte(class + "\n")}
-	}
-	expect := func(control error, want string) {
-		t.Helper()
-		if got := summary(record(func(r reporter) { r.missingCards(root, control) })); got != want {
-			t.Errorf("got  %s\nwant %s", got, want)
+func TestSharingPIDsIsAdvisedOnlyForOldDrivers(t *testing.T) {
+	for version, advised := range map[string]bool{"": false, "525.60.13": true, "535.104.05": true, "535.129.03": false, "570.86.15": false} {
+		if f := explainNamespace(false, version); (f.Status == Warn) != advised || strings.Contains(f.Fix, "--pid=host") != advised {
+			t.Errorf("driver %q: %+v", version, f)
+		}
+		if f := explainNamespace(true, version); f.Status != OK {
+			t.Errorf("driver %q on the host: %+v", version, f)
 		}
 	}
-	add("0000:00:02.0", "0x8086", "0x030000")
-	add("0000:01:00.1", "0x10de", "0x040300") // a card's audio
-	expect(fs.ErrNotExist, "")
-	add("0000:01:00.0", "0x10de", "0x030200")
-	const found = "cuda warn the PCI bus has 1 NVIDIA card, but "
-	expect(fs.ErrNotExist, found+"the nvidia kernel module is not loaded")
-	root["sys/module/nvidia/version"] = &fstest.MapFile{}
-	expect(fs.ErrPermission, found+"this user may not open /dev/nvidiactl")
-	expect(fs.ErrNotExist, found+"this process is given none")
 }

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime"
 	"slices"
 	"strings"
 
@@ -16,7 +15,6 @@ import (
 	"github.com/berth/berth/internal/driver/dl"
 	"github.com/berth/berth/internal/ort"
 	"github.com/berth/berth/internal/queue/ledger"
-	"github.com/berth/berth/internal/system/proc"
 	"github.com/berth/berth/internal/text"
 	"github.com/berth/berth/internal/text/size"
 )
@@ -53,39 +51,42 @@ func (r reporter) absent(check string, reason error, broken Status) {
 	r.find(check, broken, reason.Error(), "")
 }
 
-// deviceName returns the canonical name, or "" for a hidden card.
-func deviceName(info driver.Info) string {
-	switch {
-	case info.Index < 0:
-		return ""
-	case info.Kind == driver.CUDA:
-		return fmt.Sprintf("cuda:%d", info.Index)
-	}
-	return string(info.Kind)
-}
-
-// list adds devices to the report.
+// list adds devices that this process may use to the report.
 func (r reporter) list(check string, devices []driver.Device) {
 	for _, d := range devices {
-		info := d.Info()
-		row := Device{Device: deviceName(info), Name: info.Name, UUID: info.UUID, SMIIndex: -1, Simulated: info.Simulated}
-		if l, ok := d.(driver.Locator); ok {
-			row.SMIIndex = l.Locate().SMIIndex
-		}
-		r.step("reading the memory of " + info.Name)
-		if total, free, err := d.Memory(); err == nil {
-			row.Total, row.Free = total, free
-		} else if info.Index >= 0 {
+		row, err := r.describe(d)
+		if err != nil {
 			r.find(check, Fail, "cannot read memory figures: "+err.Error(), "")
 		}
+		row.Device = backends.Name(d)
 		r(event{Device: &row})
 	}
 }
 
+// listHidden adds cards that this process may not use.
+func (r reporter) listHidden(cards []driver.Device) {
+	for _, d := range cards {
+		row, _ := r.describe(d) // its figures are no concern of this process
+		r(event{Device: &row})
+	}
+}
+
+func (r reporter) describe(d driver.Device) (Device, error) {
+	row := Device{Info: d.Info(), SMIIndex: -1}
+	if l, ok := d.(driver.Locator); ok {
+		row.SMIIndex = l.Locate().SMIIndex
+	}
+	r.step("reading the memory of " + row.Name)
+	total, free, err := d.Memory()
+	if err == nil {
+		row.Total, row.Free = total, free
+	}
+	return row, err
+}
+
 func probeHost(r reporter) {
 	r.step("reading the limits of this process")
-	cpu, _ := backends.Devices(backends.Real(), driver.CPU)
-	r.list("limits", cpu)
+	r.list("limits", []driver.Device{backends.Host()})
 	a, err := allot.Detect()
 	if err != nil {
 		r.find("limits", Warn, err.Error(), "")
@@ -99,7 +100,7 @@ func probeHost(r reporter) {
 	for i, resource := range []int{unix.RLIMIT_AS, unix.RLIMIT_DATA} {
 		var limit unix.Rlimit
 		if unix.Getrlimit(resource, &limit) == nil && limit.Cur < 1<<47 {
-			flag := "ulimit -" + "vd"[i:i+1]
+			flag := []string{"ulimit -v", "ulimit -d"}[i]
 			r.find("limits", Warn, fmt.Sprintf("%s caps addresses at %s, so pools may use fixed segments and CUDA may not start",
 				flag, size.Format(int64(limit.Cur))), "run `"+flag+" unlimited`, and limit memory with a cgroup instead")
 		}
@@ -173,12 +174,5 @@ func probeLedger(r reporter) {
 	for _, sentence := range advice {
 		problem, fix, _ := strings.Cut(sentence, "; ")
 		r.find("ledger", Warn, problem, fix)
-	}
-	switch {
-	case runtime.GOOS != "linux":
-	case proc.OnHost():
-		r.find("pid namespace", OK, "the host's", "")
-	default:
-		r.find("pid namespace", Warn, "not the host's, whose pids the GPU driver may report"+countsTwice, sharePIDs)
 	}
 }

@@ -11,7 +11,7 @@ import (
 
 var (
 	errNoneGranted = driver.Absent("SLURM gave this job no GPU; ask it for one with --gpus or --gres")
-	errProhibited  = errors.New("every GPU is in prohibited compute mode; an administrator can change that with nvidia-smi -c DEFAULT")
+	errProhibited  = errors.New("every GPU is in prohibited compute mode; root can change that with nvidia-smi -c DEFAULT")
 )
 
 // allowedCards is the rule for which of a back end's cards a process of the job may use:

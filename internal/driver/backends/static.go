@@ -2,7 +2,12 @@
 
 package backends
 
-import "github.com/berth/berth/internal/driver"
+import (
+	"context"
+	"time"
+
+	"github.com/berth/berth/internal/driver"
+)
 
 var errStatic = driver.Absent("this is the static, CPU-only build of berth; for GPUs use a build without the berth_static tag")
 
@@ -11,3 +16,9 @@ func findNVIDIA() ([]driver.Device, error) { return nil, errStatic }
 
 // NCCL says that the static build loads no library.
 func NCCL() (version string, err error) { return "", errStatic }
+
+// UseProbe does nothing, since the static build has no driver to ask.
+func UseProbe() {}
+
+// Recheck finds nothing, since the static build has no driver to break.
+func Recheck(context.Context, []driver.Device, time.Time) error { return nil }

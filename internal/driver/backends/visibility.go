@@ -50,26 +50,17 @@ func (src source) has(info driver.Info) bool {
 	return slices.ContainsFunc(cards, func(d driver.Device) bool { return d.Info().UUID == info.UUID })
 }
 
-// visibleNames returns the entries that select the devices, and whether they count in PCI order.
+// visibleNames returns the entries that select the devices, and whether they are numbers.
 func visibleNames(devices []driver.Device, byNumber bool) (names []string, byBus bool) {
-	var uuids, busNumbers, numbers []string
+	var uuids, numbers []string
 	for _, d := range devices {
-		at := Locate(d)
 		uuids = append(uuids, d.Info().UUID)
-		if at.BusNumber >= 0 {
-			busNumbers = append(busNumbers, strconv.Itoa(at.BusNumber))
-		}
-		if at.Number >= 0 {
-			numbers = append(numbers, strconv.Itoa(at.Number))
+		if n := Locate(d).BusNumber; n >= 0 {
+			numbers = append(numbers, strconv.Itoa(n))
 		}
 	}
-	switch {
-	case !byNumber || len(devices) == 0:
-		return uuids, false
-	case len(busNumbers) == len(devices):
-		return busNumbers, true
-	case len(numbers) == len(devices):
-		return numbers, false // under the order that the child inherits
+	if byNumber && len(devices) > 0 && len(numbers) == len(devices) {
+		return numbers, true
 	}
 	return uuids, false
 }

@@ -20,6 +20,7 @@ func TestConformance(t *testing.T) {
 		"novmm":    "CUDASIM_QUIRKS=novmm",
 		"nopeer":   "CUDASIM_QUIRKS=nopeer",
 		"unified":  "CUDASIM_QUIRKS=unified",
+		"wsl":      "CUDASIM_QUIRKS=wsl",
 		"wddm":     "CUDASIM_QUIRKS=wddm",
 		"hostpids": "CUDASIM_QUIRKS=hostpids",
 		"nopids":   "CUDASIM_QUIRKS=nopids",

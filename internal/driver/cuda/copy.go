@@ -11,7 +11,7 @@ import (
 // complete runs start on the default stream, as cudaMemcpy would, and waits for
 // it. No Async suffix does not mean finished: fills and copies between devices
 // return early, and a copy from pageable memory returns once it is staged.
-func (c *context) complete(n int64, start func() error) error {
+func (c *gpuContext) complete(n int64, start func() error) error {
 	if n == 0 {
 		return nil
 	}
@@ -19,26 +19,26 @@ func (c *context) complete(n int64, start func() error) error {
 		if err := start(); err != nil {
 			return err
 		}
-		return c.settle(c.lib.call("cuStreamSynchronize", defaultStream))
+		return c.drainOnError(c.lib.call("cuStreamSynchronize", defaultStream))
 	})
 }
 
-// settle returns err. If that is a failure, it first tries to let queued work
+// drainOnError returns err. If that is a failure, it first tries to let queued work
 // finish, because the caller will take it that none is left.
-func (c *context) settle(err error) error {
+func (c *gpuContext) drainOnError(err error) error {
 	if err != nil {
 		_ = c.synchronize()
 	}
 	return err
 }
 
-func (c *context) Write(dst driver.Addr, src []byte) error {
+func (c *gpuContext) Write(dst driver.Addr, src []byte) error {
 	return c.complete(int64(len(src)), func() error {
 		return c.lib.call("cuMemcpyHtoD_v2", uintptr(dst), uintptr(unsafe.Pointer(&src[0])), uintptr(len(src)))
 	})
 }
 
-func (c *context) Read(dst []byte, src driver.Addr) error {
+func (c *gpuContext) Read(dst []byte, src driver.Addr) error {
 	if len(dst) == 0 {
 		return nil
 	}
@@ -48,44 +48,44 @@ func (c *context) Read(dst []byte, src driver.Addr) error {
 	})
 }
 
-func (c *context) Zero(dst driver.Addr, n int64) error {
+func (c *gpuContext) Zero(dst driver.Addr, n int64) error {
 	return c.complete(n, func() error { return c.lib.call("cuMemsetD8_v2", uintptr(dst), 0, uintptr(n)) })
 }
 
-func (c *context) Copy(dst driver.Addr, from driver.Context, src driver.Addr, n int64) error {
-	var source *context
+func (c *gpuContext) Copy(dst driver.Addr, from driver.Context, src driver.Addr, n int64) error {
+	var source *gpuContext
 	switch from := from.(type) {
-	case *context:
+	case *gpuContext:
 		source = from
 	case mapper:
-		source = from.context
+		source = from.gpuContext
 	default:
 		return errors.ErrUnsupported
 	}
 	if source.dev == c.dev {
 		return c.complete(n, func() error { return c.lib.call("cuMemcpyDtoD_v2", uintptr(dst), uintptr(src), uintptr(n)) })
 	}
-	c.introduce(source)
-	source.introduce(c)
+	c.enablePeer(source)
+	source.enablePeer(c)
 	return c.complete(n, func() error {
 		return c.lib.call("cuMemcpyPeerAsync", uintptr(dst), c.handle, uintptr(src), source.handle, uintptr(n), defaultStream)
 	})
 }
 
-// introduce lets c's device reach the peer's blocks, and the peer reach c's
+// enablePeer lets c's device reach the peer's blocks, and the peer reach c's
 // pages, so that copies go straight between the cards. It acts once for each
 // peer. Wherever it fails, the driver copies through the host instead.
-func (c *context) introduce(peer *context) {
+func (c *gpuContext) enablePeer(peer *gpuContext) {
 	_ = c.change(func() error {
 		if c.peers[peer.dev] == peer {
 			return nil
 		}
 		c.peers[peer.dev] = peer
-		if c.canReach(c.dev, peer.dev) {
+		if c.canReach(peer) {
 			_ = c.lib.call("cuCtxEnablePeerAccess", peer.handle, 0)
 		}
-		grant := accessDesc{peer.dev.location(), accessReadWrite}
-		if c.granularity == 0 || slices.Contains(c.access, grant) || !c.canReach(peer.dev, c.dev) {
+		grant := accessDesc{peer.location(), accessReadWrite}
+		if c.granularity == 0 || slices.Contains(c.access, grant) || !peer.canReach(c) {
 			return nil
 		}
 		access := append(slices.Clip(c.access), grant)
@@ -99,8 +99,8 @@ func (c *context) introduce(peer *context) {
 	})
 }
 
-func (c *context) canReach(from, to *device) bool {
+func (c *gpuContext) canReach(peer *gpuContext) bool {
 	var can int32
-	err := c.lib.call("cuDeviceCanAccessPeer", uintptr(unsafe.Pointer(&can)), from.handle, to.handle)
+	err := c.lib.call("cuDeviceCanAccessPeer", uintptr(unsafe.Pointer(&can)), c.card.Handle, peer.card.Handle)
 	return err == nil && can != 0
 }

@@ -1,35 +1,34 @@
 package cuda
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
-	"unsafe"
 
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/cuda/nvml"
-	"github.com/berth/berth/internal/driver/host"
 )
 
 type device struct {
 	machine *machine
 	info    driver.Info
-	handle  uintptr      // a CUdevice, if the device is visible
 	card    *nvml.Device // nil where NVML is missing or does not know it
+	tally   tally        // used only where the driver overcommits
 }
 
-func (m *machine) newDevice(ordinal int, name, uuid string, card *nvml.Device) *device {
-	d := &device{machine: m, card: card}
-	d.info = driver.Info{Kind: driver.CUDA, Index: ordinal, Name: name, UUID: uuid, Simulated: m.simulated()}
-	if card != nil {
-		if memory, err := card.Memory(); err == nil {
-			d.info.Reserved = memory.Reserved
-		}
-	}
-	return d
+// Owns reports whether d is a device of this back end.
+func Owns(d driver.Device) bool {
+	_, ok := d.(*device)
+	return ok
 }
 
 func (d *device) Info() driver.Info { return d.info }
+
+// isShown reports whether CUDA shows the device to this process.
+func (d *device) isShown() bool { return d.info.Index >= 0 && !d.info.ChildOnly }
+
+func (d *device) isSlice() bool { return strings.HasPrefix(d.info.UUID, "MIG-") }
 
 // wrap names the device in an error.
 func (d *device) wrap(err error) error {
@@ -42,39 +41,36 @@ func (d *device) wrap(err error) error {
 	return fmt.Errorf("cuda:%d: %w", d.info.Index, err)
 }
 
-// Memory uses a context only where NVML can never answer.
 func (d *device) Memory() (total, free int64, err error) {
+	total, free, err = d.memory()
+	return total, free, d.wrap(err)
+}
+
+// memory uses a context only where NVML can never answer.
+func (d *device) memory() (total, free int64, err error) {
 	if d.info.Unified {
 		// NVML refuses or misleads on such machines, and CUDA counts page cache as used.
-		return host.New().Memory()
+		return d.tally.hostMemory()
 	}
 	if d.card != nil {
 		memory, err := d.card.Memory()
 		never := errors.Is(err, nvml.NotSupported) || errors.Is(err, nvml.NoPermission)
-		if !never || d.info.Index < 0 {
-			return memory.Total, memory.Free, d.wrap(err)
+		if !never || !d.isShown() {
+			return memory.Total, memory.Free, err
 		}
 	}
-	total, free, err = d.memoryFromContext()
-	return total, free, d.wrap(err)
-}
-
-// memoryFromContext is cheap while the device is open. Otherwise it creates a
-// context for the moment, whose own cost is missing from what it finds free.
-func (d *device) memoryFromContext() (total, free int64, err error) {
-	lib := d.machine.lib
-	p, err := d.retain()
-	if errors.Is(err, outOfMemory) || errors.Is(err, deviceUnavailable) {
-		err = lib.call("cuDeviceTotalMem_v2", uintptr(unsafe.Pointer(&total)), d.handle)
-		return total, 0, err
+	if usesProbe() {
+		reply, err := runProbe[memoryReply](context.Background(), d.info.UUID)
+		if err == nil && reply.Failure != "" {
+			err = errors.New(reply.Failure)
+		}
+		return reply.Total, reply.Free, err
 	}
+	p, err := findPrimary(d.info.UUID)
 	if err != nil {
 		return 0, 0, err
 	}
-	err = p.within(func() error {
-		return lib.call("cuMemGetInfo_v2", uintptr(unsafe.Pointer(&free)), uintptr(unsafe.Pointer(&total)))
-	})
-	return total, free, errors.Join(err, p.release())
+	return p.memory()
 }
 
 func (d *device) Processes() ([]driver.Process, error) {
@@ -92,16 +88,58 @@ func (d *device) Sense() driver.Readings {
 	return d.card.Sense()
 }
 
+func (d *device) Disconnect() {
+	if d.machine.nvml != nil {
+		d.machine.nvml.Disconnect()
+	}
+}
+
 func (d *device) Locate() driver.Location {
-	at := driver.Location{SMIIndex: -1, Number: -1, BusNumber: -1}
+	at := driver.Location{SMIIndex: -1, Number: d.number(), BusNumber: d.busNumber()}
 	if d.card != nil {
-		at.BusID, at.SMIIndex, at.BusNumber = d.card.BusID, d.card.Index, busNumber(d.card, d.machine.cards)
+		at.BusID, at.SMIIndex = d.card.BusID, d.card.Index
 		if d.card.Card != nil {
 			at.Parent = d.card.Card.UUID
 		}
 	}
-	if !strings.HasPrefix(d.info.UUID, "MIG-") {
-		at.Number = d.machine.numbering.number(d.info.Index, at.BusNumber, len(d.machine.cards))
-	}
 	return at
+}
+
+// number returns what selects the device under this process's order, or -1. Fastest-first
+// order is the driver's secret, so it is known only where this process was given numbers
+// or sees every card.
+func (d *device) number() int {
+	m := d.machine
+	switch {
+	case d.isSlice():
+		return -1
+	case d.isShown() && m.view.number(d.info.Index) >= 0:
+		return m.view.number(d.info.Index)
+	case m.view.byBus || len(m.devices) == 1:
+		return d.busNumber()
+	}
+	return -1
+}
+
+// busNumber returns what selects the device under PCI order, or -1 if that is not certain.
+func (d *device) busNumber() int {
+	m := d.machine
+	var all []string
+	switch {
+	case m.hasMIG():
+		return -1 // how CUDA counts then depends on the driver's version
+	case d.isShown() && m.view.byBus && m.view.number(d.info.Index) >= 0:
+		return m.view.number(d.info.Index)
+	case d.isShown() && !m.view.restricted:
+		for _, shown := range m.answer.Cards {
+			all = append(all, shown.BusID)
+		}
+		return placeOnBus(all[d.info.Index], all)
+	case d.card == nil || len(m.inventory.Skipped) > 0:
+		return -1 // CUDA may or may not count the cards that NVML cannot reach
+	}
+	for _, card := range m.inventory.Devices {
+		all = append(all, card.BusID)
+	}
+	return placeOnBus(d.card.BusID, all)
 }

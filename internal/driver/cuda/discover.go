@@ -1,164 +1,157 @@
 package cuda
 
+// Two libraries describe a machine. NVML lists every card, cheaply. CUDA's [answer] says
+// which of them this process sees, and in what order. They are joined by UUID.
+
 import (
-	"errors"
 	"fmt"
 	"os"
 	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
-	"unsafe"
 
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/cuda/nvml"
-	"github.com/berth/berth/internal/driver/dl"
+	"github.com/berth/berth/internal/system/proc"
 )
+
+// firstDriverWithManySlices is the first driver that shows a process more than one MIG slice.
+const firstDriverWithManySlices = 570
 
 // A machine is what the two libraries said when they were first asked.
 type machine struct {
-	lib     library
-	visible []*device // in CUDA's order
-	reason  error     // why visible is empty
+	view view
 
-	nvml    *nvml.Library
-	nvmlErr error
-	cards   []*nvml.Device
-	skipped []error // cards that did not answer NVML
+	nvml      *nvml.Library // nil if it did not load
+	nvmlErr   error         // why it did not load, or cannot reach the driver
+	inventory nvml.Inventory
 
-	numbering numbering
+	answer     answer
+	recordName string // under which the answer is remembered; empty if it is not
+
+	devices []*device // in NVML's order, then those that only CUDA knows
+	reason  error     // why CUDA shows none
 }
 
 var thisMachine = sync.OnceValue(func() *machine {
-	m := &machine{numbering: numberingFrom(os.LookupEnv)}
+	m := &machine{view: viewFrom(os.LookupEnv)}
 	if runtime.GOOS != "linux" {
 		m.reason = driver.Absent("berth supports CUDA only on Linux")
 		m.nvmlErr = m.reason
 		return m
 	}
-	if m.nvml, m.nvmlErr = nvml.Open(); m.nvmlErr == nil {
-		m.cards, m.skipped = m.nvml.Devices()
+	m.nvml, m.nvmlErr = nvml.Load()
+	if m.nvmlErr == nil {
+		m.inventory, m.nvmlErr = m.nvml.Inventory()
 	}
-	m.visible, m.reason = m.enumerate()
+	m.answer, m.reason = m.ask()
+	if m.reason == nil {
+		m.reason = m.explain(m.answer)
+	}
+	if isBroken(m.reason) {
+		forgetAll()
+	}
+	m.join()
 	return m
 })
 
-// Devices returns the devices that CUDA shows this process, in its order, or the
-// reason why there is none. It creates no context.
-func Devices() ([]driver.Device, error) {
-	m := thisMachine()
-	var devices []driver.Device
-	for _, d := range m.visible {
-		devices = append(devices, d)
-	}
-	return devices, m.reason
-}
-
-// Cards returns every card and MIG slice that can compute, in NVML's order. Those
-// that CUDA does not show this process have the index -1 and cannot be opened.
+// Cards returns every card and MIG slice that can compute, in NVML's order, and creates
+// no context. Those that are hidden from this process have the index -1 and cannot be
+// opened. The error is set if CUDA shows this process none, and says why.
 func Cards() ([]driver.Device, error) {
 	m := thisMachine()
-	var all []driver.Device
-	for _, card := range m.cards {
-		if i := slices.IndexFunc(m.visible, func(d *device) bool { return d.card == card }); i >= 0 {
-			all = append(all, m.visible[i])
-		} else if !card.MIG {
-			all = append(all, m.newDevice(-1, card.Name, card.UUID, card))
+	var cards []driver.Device
+	for _, d := range m.devices {
+		cards = append(cards, d)
+	}
+	return cards, m.reason
+}
+
+// join makes a device of each card that either library knows.
+func (m *machine) join() {
+	var computing []*nvml.Device
+	for _, card := range m.inventory.Devices {
+		if !card.MIG {
+			computing = append(computing, card)
+			m.devices = append(m.devices, m.newDevice(card))
 		}
 	}
-	for _, d := range m.visible {
-		if d.card == nil {
-			all = append(all, d)
+	for ordinal, shown := range m.answer.Cards {
+		i := slices.IndexFunc(m.devices, func(d *device) bool { return strings.HasSuffix(d.info.UUID, shown.UUID) })
+		if i < 0 {
+			i = len(m.devices)
+			m.devices = append(m.devices, m.newDevice(nil))
+		}
+		m.devices[i].show(ordinal, shown)
+	}
+	if !m.hasMIG() || len(m.answer.Cards) == 0 {
+		return
+	}
+	// With MIG, CUDA may show one slice and leave out cards that the view admits.
+	next := len(m.answer.Cards)
+	for _, card := range m.view.names(computing) {
+		if d := m.devices[slices.Index(computing, card)]; d.info.Index < 0 {
+			d.info.Index, d.info.ChildOnly = next, true
+			next++
 		}
 	}
-	return all, m.reason
 }
 
-func (m *machine) enumerate() (devices []*device, err error) {
-	if m.lib, err = openLibrary(); err != nil {
-		return nil, m.explainLoad(err)
+// newDevice returns a hidden device for one of NVML's cards, or for nil an empty one.
+func (m *machine) newDevice(card *nvml.Device) *device {
+	d := &device{machine: m, card: card}
+	d.info = driver.Info{Kind: driver.CUDA, Index: -1, Simulated: m.simulated()}
+	d.info.Overcommits = underWSL() || (card != nil && card.UnderWindows)
+	d.info.HidesProcesses = d.info.Overcommits || card == nil || !proc.OnHost()
+	if card == nil {
+		return d
 	}
-	var count int32
-	if err = m.lib.call("cuInit", 0); err == nil {
-		err = m.lib.call("cuDeviceGetCount", uintptr(unsafe.Pointer(&count)))
+	d.info.Name, d.info.UUID = card.Name, card.UUID
+	d.info.Exclusive, d.info.Prohibited = card.Exclusive, card.Prohibited
+	d.info.Alone = card.Card != nil && m.driverIsBefore(firstDriverWithManySlices)
+	if memory, err := card.Memory(); err == nil {
+		d.info.Reserved = memory.Reserved
 	}
-	if err != nil || count == 0 {
-		return nil, m.explainNone(err)
-	}
-	for i := range int(count) {
-		d, err := m.describe(i)
-		if err != nil {
-			return nil, fmt.Errorf("the NVIDIA driver cannot describe cuda:%d: %w", i, err)
-		}
-		devices = append(devices, d)
-	}
-	return devices, nil
+	return d
 }
 
-func (m *machine) explainLoad(err error) error {
-	switch {
-	case !dl.IsMissing(err):
-		return fmt.Errorf("the NVIDIA driver does not load: %w", err)
-	case len(m.cards) > 0:
-		return errors.New("the machine has an NVIDIA card but no libcuda.so.1; install the driver's compute " +
-			"libraries, or in a container add compute to NVIDIA_DRIVER_CAPABILITIES")
+// show adds what CUDA says of a device that it shows this process.
+func (d *device) show(ordinal int, shown shownCard) {
+	d.info.Index, d.info.Name, d.info.Physical = ordinal, shown.Name, shown.Total
+	d.info.Unified = shown.Integrated
+	d.info.Overcommits = d.info.Overcommits || shown.Integrated
+	if d.card != nil {
+		return
 	}
-	return driver.Absent("no NVIDIA driver is installed (libcuda.so.1 was not found)")
+	d.info.UUID = "GPU-" + shown.UUID
+	if strings.Contains(shown.Name, " MIG ") {
+		d.info.UUID = "MIG-" + shown.UUID
+	}
+	d.info.Exclusive = shown.ComputeMode == computeExclusive
+	d.info.Prohibited = shown.ComputeMode == computeProhibited
 }
 
-// explainNone gives the reason for an empty list, or for cuInit's error.
-func (m *machine) explainNone(err error) error {
-	list := m.numbering.list
-	switch {
-	case errors.Is(err, invalidDevice) && list != "":
-		return driver.Absent(fmt.Sprintf("CUDA_VISIBLE_DEVICES=%q is invalid, which hides every card; name each card once", list))
-	case err != nil && !errors.Is(err, noDevice):
-		return fmt.Errorf("the NVIDIA driver does not start: %w", err)
-	case m.numbering.restricted && list == "":
-		return driver.Absent("CUDA_VISIBLE_DEVICES is set and empty, which hides every card")
-	case m.numbering.restricted && (len(m.cards) > 0 || m.nvmlErr != nil):
-		return driver.Absent(fmt.Sprintf("CUDA_VISIBLE_DEVICES=%q does not start with a card of this machine, which hides every card", list))
-	case slices.ContainsFunc(m.cards, func(c *nvml.Device) bool { return c.MIG }):
-		return driver.Absent("the card is in MIG mode and has no slice that this process may use; see nvidia-smi -L")
-	}
-	return driver.Absent("the NVIDIA driver finds no card")
+// underWSL looks for the device through which WSL reaches the GPUs of Windows.
+var underWSL = sync.OnceValue(func() bool {
+	_, err := os.Stat("/dev/dxg")
+	return err == nil
+})
+
+func (m *machine) hasMIG() bool {
+	return slices.ContainsFunc(m.devices, (*device).isSlice) ||
+		slices.ContainsFunc(m.inventory.Devices, func(card *nvml.Device) bool { return card.MIG })
 }
 
-func (m *machine) describe(ordinal int) (*device, error) {
-	var (
-		handle, integrated int32
-		name               [256]byte
-		id                 [16]byte
-	)
-	if err := m.lib.call("cuDeviceGet", uintptr(unsafe.Pointer(&handle)), uintptr(ordinal)); err != nil {
-		return nil, err
-	}
-	if err := m.lib.call("cuDeviceGetName", uintptr(unsafe.Pointer(&name)), uintptr(len(name)), uintptr(handle)); err != nil {
-		return nil, err
-	}
-	if err := m.lib.call("cuDeviceGetAttribute", uintptr(unsafe.Pointer(&integrated)), attributeIntegrated, uintptr(handle)); err != nil {
-		return nil, err
-	}
-	err := m.lib.call("cuDeviceGetUuid_v2", uintptr(unsafe.Pointer(&id)), uintptr(handle))
-	if errors.Is(err, notFound) { // before CUDA 11.4
-		err = m.lib.call("cuDeviceGetUuid", uintptr(unsafe.Pointer(&id)), uintptr(handle))
-	}
-	if err != nil {
-		return nil, err
-	}
+func (m *machine) driverIsBefore(major int) bool {
+	first, _, _ := strings.Cut(m.inventory.DriverVersion, ".")
+	installed, err := strconv.Atoi(first)
+	return err == nil && installed < major
+}
 
-	digits := fmt.Sprintf("%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:])
-	uuid := "GPU-" + digits
-	if strings.Contains(dl.Text(name[:]), " MIG ") {
-		uuid = "MIG-" + digits
-	}
-	var card *nvml.Device
-	if i := slices.IndexFunc(m.cards, func(c *nvml.Device) bool { return strings.HasSuffix(c.UUID, digits) }); i >= 0 {
-		card, uuid = m.cards[i], m.cards[i].UUID
-	}
-	d := m.newDevice(ordinal, dl.Text(name[:]), uuid, card)
-	d.handle, d.info.Unified = uintptr(handle), integrated != 0
-	return d, nil
+func (m *machine) simulated() bool {
+	return m.answer.Simulated || (m.nvml != nil && m.nvml.Simulated())
 }
 
 // A Status describes the installed driver, for diagnosis.
@@ -168,22 +161,25 @@ type Status struct {
 	DriverVersion string  // empty without NVML
 	NVML          error   // why NVML cannot be used
 	Skipped       []error // cards that did not answer NVML
+	CardsOnBus    int     // whether or not a driver serves them
 }
 
-// Describe returns the state of the driver.
+// Describe starts CUDA in this process and returns the state of the driver. Called before
+// [Cards], it keeps that from going by a remembered answer.
 func Describe() Status {
+	if runtime.GOOS == "linux" {
+		startHere()
+	}
 	m := thisMachine()
-	s := Status{Simulated: m.simulated(), NVML: m.nvmlErr, Skipped: m.skipped}
-	var v int32
-	if m.lib.Library != nil && m.lib.call("cuDriverGetVersion", uintptr(unsafe.Pointer(&v))) == nil && v > 0 {
+	s := Status{
+		Simulated:     m.simulated(),
+		DriverVersion: m.inventory.DriverVersion,
+		NVML:          m.nvmlErr,
+		Skipped:       m.inventory.Skipped,
+		CardsOnBus:    thisSystem().cardsOnBus,
+	}
+	if v := m.answer.Version; v > 0 {
 		s.CUDAVersion = fmt.Sprintf("%d.%d", v/1000, v%1000/10)
 	}
-	if m.nvml != nil {
-		s.DriverVersion, _ = m.nvml.DriverVersion()
-	}
 	return s
-}
-
-func (m *machine) simulated() bool {
-	return m.lib.Library != nil && m.lib.simulated() || m.nvml != nil && m.nvml.Simulated()
 }

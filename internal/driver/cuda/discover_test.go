@@ -35,21 +35,23 @@ func TestWhichCardIsWhich(t *testing.T) {
 		"slices":        {[]string{visible + "MIG-a2", "CUDASIM_DEVICES=80GiB:40GiB+20GiB,1GiB"}, "MIG-a1 40 -1 -1 -1, MIG-a2 20 0 -1 -1, GPU-a3 1 -1 -1 -1"},
 		"old NVML":      {[]string{"CUDASIM_FAIL=nvmlDeviceGetMemoryInfo_v2:1+:FUNCTION_NOT_FOUND"}, "GPU-a0 1 2 2 0, GPU-a1 2 1 1 1, GPU-a2 3 0 0 2"},
 		"old CUDA":      {[]string{"CUDASIM_FAIL=cuDeviceGetUuid_v2:1+:NOT_FOUND"}, "GPU-a0 1 2 2 0, GPU-a1 2 1 1 1, GPU-a2 3 0 0 2"},
-		"denied card":   {[]string{visible + "0,1", "CUDASIM_FAIL=nvmlDeviceGetHandleByIndex:1:NO_PERMISSION"}, "GPU-a1 2 1 1 0, GPU-a2 3 0 0 1"},
+		"no NVML":       {[]string{"CUDASIM_FAIL=nvmlInit:1+:UNKNOWN"}, "GPU-a2 2 0 0 2, GPU-a1 1 1 1 1, GPU-a0 0 2 2 0"},
+		"denied card":   {[]string{visible + "0,1", "CUDASIM_FAIL=nvmlDeviceGetHandleByIndex:1:NO_PERMISSION"}, "GPU-a1 2 1 1 -1, GPU-a2 3 0 0 -1"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			if !simulate(t, append([]string{"CUDASIM_DEVICES=1GiB,2GiB,3GiB"}, c.env...)...) {
 				return
 			}
 			cards, _ := Cards()
-			visible, _ := Devices()
+			visible, _ := shownDevices()
 			var rows []string
 			for _, d := range cards {
 				info, at := d.Info(), d.(driver.Locator).Locate()
 				total, _, err := d.Memory()
 				check(t, err)
-				_, err = d.(driver.Watcher).Processes()
-				check(t, err)
+				if _, err = d.(driver.Watcher).Processes(); name != "no NVML" {
+					check(t, err)
+				}
 				d.(driver.Sensor).Sense()
 				rows = append(rows, fmt.Sprint(info.UUID[:6], " ", total/gib, info.Index, at.Number, at.BusNumber))
 				if info.Index != slices.Index(visible, d) || !info.Simulated || (at.Parent != "") != strings.HasPrefix(info.UUID, "MIG-") {
@@ -64,7 +66,7 @@ func TestWhichCardIsWhich(t *testing.T) {
 			if got := strings.Join(rows, ", "); got != c.want {
 				t.Errorf("got  %s\nwant %s", got, c.want)
 			}
-			if n := readReport(t).Calls["cuDevicePrimaryCtxRetain"]; n != 0 {
+			if n := readReport(t).Calls["cuDevicePrimaryCtxRetain"]; n != 0 && name != "no NVML" {
 				t.Errorf("looking created %d contexts", n)
 			}
 		})
@@ -81,14 +83,25 @@ func TestWhyThereIsNoDevice(t *testing.T) {
 		{"CUDA_VISIBLE_DEVICES=5", `"5" does not start with a card`, true},
 		{"CUDA_VISIBLE_DEVICES=0,0", "name each card once", true},
 		{"CUDASIM_FAIL=cuInit:1:SYSTEM_DRIVER_MISMATCH", "reboot after a driver upgrade", false},
+		{"CUDASIM_QUIRKS=nouvm", "although NVML lists 2 cards", false},
+		{"CUDASIM_QUIRKS=nouvm CUDA_VISIBLE_DEVICES=1", "although NVML lists", false},
+		{"CUDASIM_QUIRKS=nouvm CUDA_VISIBLE_DEVICES=GPU-a1", "although NVML lists", false},
+		{"CUDASIM_QUIRKS=nouvm CUDA_VISIBLE_DEVICES=2", "does not start with a card", true},
+		{"CUDASIM_QUIRKS=nomodule", "kernel module is not loaded", false},
+		{"CUDASIM_QUIRKS=nomodule CUDA_VISIBLE_DEVICES=0", "kernel module is not loaded", false},
+		{"CUDASIM_QUIRKS=nomodule CUDA_VISIBLE_DEVICES=-1", "hides every card", true},
+		{"CUDASIM_QUIRKS=nomodule NVIDIA_VISIBLE_DEVICES=void", "given no GPU", true},
+		{"CUDASIM_FAIL=cuInit:1:NO_DEVICE,nvmlInit:1:LIB_RM_VERSION_MISMATCH", "reboot after a driver upgrade", false},
+		{"CUDASIM_FAIL=cuInit:1:NO_DEVICE,nvmlDeviceGetHandleByIndex:1+:GPU_IS_LOST", "Lost", false},
+		{"CUDASIM_FAIL=cuInit:1:NO_DEVICE,nvmlDeviceGetHandleByIndex:1+:NO_PERMISSION", "finds no card", true},
 		{"CUDASIM_FAIL=cuInit:1:STUB_LIBRARY", "toolkit's stub", false},
 		{"CUDASIM_FAIL=cuDeviceGetName:2:UNKNOWN", "cannot describe cuda:1", false},
 	} {
 		t.Run(c.env, func(t *testing.T) {
-			if !simulate(t, c.env) {
+			if !simulate(t, strings.Fields(c.env)...) {
 				return
 			}
-			all, err := Devices()
+			all, err := shownDevices()
 			if len(all) > 0 || !strings.Contains(fmt.Sprint(err), c.want) || errors.Is(err, driver.ErrAbsent) != c.normal {
 				t.Errorf("got %d devices and %v; want %q, normal: %v", len(all), err, c.want, c.normal)
 			}

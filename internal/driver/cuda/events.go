@@ -11,7 +11,7 @@ import (
 
 // record returns a new event that marks the stream's work so far. The context
 // must be current, and c.mu not held.
-func (c *context) record(stream uintptr) (e driver.Event, err error) {
+func (c *gpuContext) record(stream uintptr) (e driver.Event, err error) {
 	if err := c.lib.call("cuEventCreate", uintptr(unsafe.Pointer(&e)), eventDisableTiming); err != nil {
 		return 0, err
 	}
@@ -20,13 +20,13 @@ func (c *context) record(stream uintptr) (e driver.Event, err error) {
 	defer c.mu.Unlock()
 	c.events[e] = struct{}{}
 	if err != nil {
-		_ = c.freeEvent(e) // or Close will
+		_ = c.freeEventLocked(e) // or Close will
 		return 0, err
 	}
 	return e, nil
 }
 
-func (c *context) Record(s driver.Stream) (e driver.Event, err error) {
+func (c *gpuContext) Record(s driver.Stream) (e driver.Event, err error) {
 	err = c.do(func() error {
 		e, err = c.record(uintptr(s))
 		return err
@@ -34,10 +34,11 @@ func (c *context) Record(s driver.Stream) (e driver.Event, err error) {
 	return e, err
 }
 
-func (c *context) Done(e driver.Event) (done bool, err error) {
+func (c *gpuContext) Done(e driver.Event) (done bool, err error) {
 	err = c.do(func() error {
 		err := c.lib.call("cuEventQuery", uintptr(e))
-		if done = err == nil; errors.Is(err, notReady) {
+		done = err == nil
+		if errors.Is(err, notReady) {
 			return nil
 		}
 		return err
@@ -45,16 +46,15 @@ func (c *context) Done(e driver.Event) (done bool, err error) {
 	return done, err
 }
 
-func (c *context) Wait(e driver.Event) error {
-	return c.do(func() error { return c.settle(c.lib.call("cuEventSynchronize", uintptr(e))) })
+func (c *gpuContext) Wait(e driver.Event) error {
+	return c.do(func() error { return c.drainOnError(c.lib.call("cuEventSynchronize", uintptr(e))) })
 }
 
-func (c *context) FreeEvent(e driver.Event) error {
-	return c.change(func() error { return c.freeEvent(e) })
+func (c *gpuContext) FreeEvent(e driver.Event) error {
+	return c.change(func() error { return c.freeEventLocked(e) })
 }
 
-// c.mu must be held.
-func (c *context) freeEvent(e driver.Event) error {
+func (c *gpuContext) freeEventLocked(e driver.Event) error {
 	if _, ok := c.events[e]; !ok {
 		return fmt.Errorf("%#x is not an event of this context", e)
 	}
@@ -65,7 +65,7 @@ func (c *context) freeEvent(e driver.Event) error {
 	return err
 }
 
-func (c *context) Staging(n int64) (buf []byte, err error) {
+func (c *gpuContext) Staging(n int64) (buf []byte, err error) {
 	if n <= 0 {
 		return nil, c.dev.wrap(fmt.Errorf("cannot page-lock %d bytes", n))
 	}
@@ -73,20 +73,21 @@ func (c *context) Staging(n int64) (buf []byte, err error) {
 		var p uintptr
 		err := c.lib.call("cuMemHostAlloc", uintptr(unsafe.Pointer(&p)), uintptr(n), hostAllocPortable)
 		if err == nil {
-			buf, c.staging = dl.Bytes(p, n), append(c.staging, p)
+			buf = dl.Bytes(p, n)
+			c.staging = append(c.staging, p)
 		}
 		return err
 	})
 	return buf, err
 }
 
-func (c *context) StartWrite(dst driver.Addr, src []byte) (driver.Event, error) {
+func (c *gpuContext) StartWrite(dst driver.Addr, src []byte) (driver.Event, error) {
 	return c.background(len(src), func(stream uintptr) error {
 		return c.lib.call("cuMemcpyHtoDAsync_v2", uintptr(dst), uintptr(unsafe.Pointer(&src[0])), uintptr(len(src)), stream)
 	})
 }
 
-func (c *context) StartRead(dst []byte, src driver.Addr) (driver.Event, error) {
+func (c *gpuContext) StartRead(dst []byte, src driver.Addr) (driver.Event, error) {
 	return c.background(len(dst), func(stream uintptr) error {
 		return c.lib.call("cuMemcpyDtoHAsync_v2", uintptr(unsafe.Pointer(&dst[0])), uintptr(src), uintptr(len(dst)), stream)
 	})
@@ -94,7 +95,7 @@ func (c *context) StartRead(dst []byte, src driver.Addr) (driver.Event, error) {
 
 // background starts a copy of n bytes on a stream that waits for no other, so
 // that loading overlaps the caller's kernels.
-func (c *context) background(n int, start func(stream uintptr) error) (e driver.Event, err error) {
+func (c *gpuContext) background(n int, start func(stream uintptr) error) (e driver.Event, err error) {
 	err = c.do(func() error {
 		stream, err := c.copyStream()
 		if err == nil && n > 0 {
@@ -104,12 +105,12 @@ func (c *context) background(n int, start func(stream uintptr) error) (e driver.
 			return err
 		}
 		e, err = c.record(stream)
-		return c.settle(err)
+		return c.drainOnError(err)
 	})
 	return e, err
 }
 
-func (c *context) copyStream() (uintptr, error) {
+func (c *gpuContext) copyStream() (uintptr, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.stream == 0 {

@@ -1,9 +1,16 @@
 // Package cuda is the back end for NVIDIA cards: the driver API for memory, and
 // NVML for all that can be known without a context.
 //
-// CUDA alone decides which devices a process sees and in what order, so this
-// package never applies CUDA_VISIBLE_DEVICES itself. It asks CUDA for each
-// device's UUID and finds the same card in NVML by that.
+// Finding the devices:
+//
+//	discover.go    joins NVML's cards with CUDA's answer
+//	answer.go      starts CUDA and asks it
+//	probe.go       does that in a child process
+//	remember.go    keeps a good answer for later processes
+//	diagnose.go    tells a machine without a GPU from a broken one
+//	view.go        reads CUDA_VISIBLE_DEVICES
+//
+// Using one: device.go, primary.go and context.go, then one file for each capability.
 //
 // Symbols are spelled as the library exports them. The names in NVIDIA's manual
 // are macros, and looking one up finds an obsolete function with 32-bit sizes.
@@ -41,7 +48,7 @@ func (l library) call(symbol string, args ...uintptr) error {
 	case success:
 		return nil
 	case notReady:
-		return s // an answer, which is given often and needs no words
+		return &callError{symbol, s, "CUDA_ERROR_NOT_READY"} // a poll hears this often
 	default:
 		return &callError{symbol, s, l.name(s)}
 	}

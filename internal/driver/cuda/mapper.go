@@ -3,32 +3,32 @@ package cuda
 import (
 	"errors"
 	"fmt"
+	"time"
 	"unsafe"
 
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/text/errtext"
 )
 
 // A mapper is a context on a device that has virtual memory.
-type mapper struct{ *context }
+type mapper struct{ *gpuContext }
 
-func (d *device) location() memLocation { return memLocation{locationDevice, int32(d.handle)} }
-
-func (c *context) pageProp() allocationProp {
-	return allocationProp{kind: allocationPinned, location: c.dev.location()}
+func (c *gpuContext) pageProp() allocationProp {
+	return allocationProp{kind: allocationPinned, location: c.location()}
 }
 
 // findGranularity returns 0 where the device has no virtual memory.
-func (c *context) findGranularity() (n int64, err error) {
-	var supported int32
-	err = c.lib.call("cuDeviceGetAttribute", uintptr(unsafe.Pointer(&supported)), attributeVirtualMemory, c.dev.handle)
+func (c *gpuContext) findGranularity() (n int64, err error) {
+	supported, err := c.lib.attribute(c.card.Handle, attributeVirtualMemory)
 	if errors.Is(err, invalidValue) { // the driver predates the attribute
 		return 0, nil
 	}
 	if err == nil && supported != 0 {
 		prop := c.pageProp()
-		err = c.lib.call("cuMemGetAllocationGranularity", uintptr(unsafe.Pointer(&n)), uintptr(unsafe.Pointer(&prop)), granularityMinimum)
+		err = c.lib.call("cuMemGetAllocationGranularity", uintptr(unsafe.Pointer(&n)),
+			uintptr(unsafe.Pointer(&prop)), granularityMinimum)
 	}
-	if errors.Is(err, notSupported) {
+	if errors.Is(err, errors.ErrUnsupported) {
 		return 0, nil
 	}
 	return n, err
@@ -48,11 +48,10 @@ func (m mapper) Reserve(n int64) (a driver.Addr, err error) {
 }
 
 func (m mapper) Unreserve(a driver.Addr) error {
-	return m.change(func() error { return m.unreserve(a) })
+	return m.change(func() error { return m.unreserveLocked(a) })
 }
 
-// c.mu must be held.
-func (c *context) unreserve(a driver.Addr) error {
+func (c *gpuContext) unreserveLocked(a driver.Addr) error {
 	n, ok := c.reserved[a]
 	if !ok {
 		return fmt.Errorf("%#x is not a reservation of this context", a)
@@ -68,9 +67,13 @@ func (m mapper) NewPage(n int64) (p driver.Page, err error) {
 	err = m.change(func() error {
 		var handle uint64
 		prop := m.pageProp()
-		err := m.lib.call("cuMemCreate", uintptr(unsafe.Pointer(&handle)), uintptr(n), uintptr(unsafe.Pointer(&prop)), 0)
+		create := func() error {
+			return m.lib.call("cuMemCreate", uintptr(unsafe.Pointer(&handle)), uintptr(n), uintptr(unsafe.Pointer(&prop)), 0)
+		}
+		err := m.dev.grow(n, func() error { return untilReady(create) })
 		if err == nil {
-			p, m.pages[handle] = driver.Page{Handle: handle, Size: n}, struct{}{}
+			p = driver.Page{Handle: handle, Size: n}
+			m.pages[handle] = n
 		}
 		return err
 	})
@@ -78,16 +81,16 @@ func (m mapper) NewPage(n int64) (p driver.Page, err error) {
 }
 
 func (m mapper) FreePage(p driver.Page) error {
-	return m.change(func() error { return m.freePage(p.Handle) })
+	return m.change(func() error { return m.freePageLocked(p.Handle) })
 }
 
-// c.mu must be held.
-func (c *context) freePage(handle uint64) error {
+func (c *gpuContext) freePageLocked(handle uint64) error {
 	if _, ok := c.pages[handle]; !ok {
 		return fmt.Errorf("%#x is not a page of this context", handle)
 	}
 	err := c.lib.call("cuMemRelease", uintptr(handle))
 	if err == nil {
+		c.dev.shrunk(c.pages[handle])
 		delete(c.pages, handle)
 	}
 	return err
@@ -99,7 +102,8 @@ func (m mapper) Map(a driver.Addr, pages []driver.Page) error {
 		var done int64
 		for _, p := range pages {
 			at := a + driver.Addr(done)
-			if err = m.lib.call("cuMemMap", uintptr(at), uintptr(p.Size), 0, uintptr(p.Handle), 0); err != nil {
+			err = untilReady(func() error { return m.lib.call("cuMemMap", uintptr(at), uintptr(p.Size), 0, uintptr(p.Handle), 0) })
+			if err != nil {
 				break
 			}
 			m.mapped[at] = p.Size
@@ -117,7 +121,7 @@ func (m mapper) Map(a driver.Addr, pages []driver.Page) error {
 		}
 		if err != nil {
 			// Exactly what was mapped, since unmapping a hole is an error.
-			if undo := m.unmap(a, done); undo != nil {
+			if undo := m.unmapLocked(a, done); undo != nil {
 				return errors.Join(err, undo)
 			}
 		}
@@ -125,16 +129,32 @@ func (m mapper) Map(a driver.Addr, pages []driver.Page) error {
 	})
 }
 
-func (c *context) setAccess(a driver.Addr, n int64, to []accessDesc) error {
-	return c.lib.call("cuMemSetAccess", uintptr(a), uintptr(n), uintptr(unsafe.Pointer(&to[0])), uintptr(len(to)))
+func (c *gpuContext) setAccess(a driver.Addr, n int64, to []accessDesc) error {
+	return untilReady(func() error {
+		return c.lib.call("cuMemSetAccess", uintptr(a), uintptr(n), uintptr(unsafe.Pointer(&to[0])), uintptr(len(to)))
+	})
+}
+
+// untilReady repeats a call while it says NOT_READY, which WSL does while Windows makes
+// room on the card. After a second of that, there is no room.
+func untilReady(call func() error) error {
+	const firstPause, longestPause = time.Millisecond, 512 * time.Millisecond
+	err := call()
+	for pause := firstPause; pause <= longestPause && errors.Is(err, notReady); pause *= 2 {
+		time.Sleep(pause)
+		err = call()
+	}
+	if errors.Is(err, notReady) {
+		return errtext.Newf(driver.ErrOutOfMemory, "%w for a whole second, as happens when the card is full", err)
+	}
+	return err
 }
 
 func (m mapper) Unmap(a driver.Addr, n int64) error {
-	return m.change(func() error { return m.unmap(a, n) })
+	return m.change(func() error { return m.unmapLocked(a, n) })
 }
 
-// c.mu must be held.
-func (c *context) unmap(a driver.Addr, n int64) error {
+func (c *gpuContext) unmapLocked(a driver.Addr, n int64) error {
 	end := a
 	for end < a+driver.Addr(n) && c.mapped[end] > 0 {
 		end += driver.Addr(c.mapped[end])

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -43,7 +44,7 @@ func simulate(t *testing.T, env ...string) bool {
 
 func TestMain(m *testing.M) {
 	if os.Getenv("BERTH_TEST_SIMULATED") == "" {
-		for _, name := range []string{"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDASIM_QUIRKS", "CUDASIM_FAIL", "CUDASIM_CONTEXT"} {
+		for _, name := range []string{"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDASIM_QUIRKS", "CUDASIM_FAIL", "CUDASIM_CONTEXT", containerVariable} {
 			_ = os.Unsetenv(name)
 		}
 	}
@@ -51,10 +52,11 @@ func TestMain(m *testing.M) {
 }
 
 type report struct {
-	Calls      map[string]int
-	Live       map[string]int64
-	Injected   int
-	Violations []string
+	Calls        map[string]int
+	Live         map[string]int64
+	Injected     int
+	NVMLSessions int `json:"nvml_sessions"`
+	Violations   []string
 }
 
 func readReport(t *testing.T) (r report) {
@@ -83,9 +85,17 @@ func check(t *testing.T, err error) {
 
 func devices(t *testing.T) []driver.Device {
 	t.Helper()
-	all, err := Devices()
+	all, err := shownDevices()
 	check(t, err)
 	return all
+}
+
+// shownDevices returns the cards that CUDA shows, in its order.
+func shownDevices() ([]driver.Device, error) {
+	cards, err := Cards()
+	cards = slices.DeleteFunc(cards, func(d driver.Device) bool { return !d.(*device).isShown() })
+	slices.SortFunc(cards, func(a, b driver.Device) int { return a.Info().Index - b.Info().Index })
+	return cards, err
 }
 
 func open(t *testing.T, d driver.Device) driver.Context {

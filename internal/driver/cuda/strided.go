@@ -19,11 +19,11 @@ func onHost(b []byte, pitch int64, pinner *runtime.Pinner) copyEnd {
 	return copyEnd{memoryType: memoryTypeHost, host: unsafe.Pointer(first), pitch: pitch}
 }
 
-func (c *context) CopyStrided(dst, src driver.Addr, s driver.Strides) error {
+func (c *gpuContext) CopyStrided(dst, src driver.Addr, s driver.Strides) error {
 	return c.copyRuns(onDevice(dst, s.Dst), onDevice(src, s.Src), s)
 }
 
-func (c *context) WriteStrided(dst driver.Addr, src []byte, s driver.Strides) error {
+func (c *gpuContext) WriteStrided(dst driver.Addr, src []byte, s driver.Strides) error {
 	if err := s.Check(len(src), s.Src); err != nil {
 		return c.dev.wrap(err)
 	}
@@ -32,7 +32,7 @@ func (c *context) WriteStrided(dst driver.Addr, src []byte, s driver.Strides) er
 	return c.copyRuns(onDevice(dst, s.Dst), onHost(src, s.Src, &pinner), s)
 }
 
-func (c *context) ReadStrided(dst []byte, src driver.Addr, s driver.Strides) error {
+func (c *gpuContext) ReadStrided(dst []byte, src driver.Addr, s driver.Strides) error {
 	if err := s.Check(len(dst), s.Dst); err != nil {
 		return c.dev.wrap(err)
 	}
@@ -43,7 +43,7 @@ func (c *context) ReadStrided(dst []byte, src driver.Addr, s driver.Strides) err
 
 // copyRuns makes the unaligned call, since the plain one may refuse any pitch that the
 // driver did not choose itself.
-func (c *context) copyRuns(dst, src copyEnd, s driver.Strides) error {
+func (c *gpuContext) copyRuns(dst, src copyEnd, s driver.Strides) error {
 	if max(s.Dst, s.Src) > c.maxPitch {
 		return errors.ErrUnsupported
 	}

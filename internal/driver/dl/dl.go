@@ -17,7 +17,8 @@ import (
 )
 
 // ErrStatic is why nothing opens in a binary built with the berth_static tag.
-var ErrStatic = errors.New("this is the static, CPU-only build of berth, which cannot load libraries; use a build without the berth_static tag")
+var ErrStatic = errors.New("this is the static, CPU-only build of berth, which cannot load libraries; " +
+	"use a build without the berth_static tag")
 
 // A Library is an open C library. It is never closed, since drivers start
 // threads that outlive every call.

@@ -60,7 +60,7 @@ func checkSeparate(s *session) {
 }
 
 func checkOutOfMemory(s *session) {
-	// Beyond any device, even one that spills to the host as under WSL.
+	// Beyond any device. Where the driver would grant it, the back end must not pass it on.
 	_, err := s.ctx.Alloc(1 << 46)
 	require(err != nil, "it granted 64 TiB")
 	require(errors.Is(err, driver.ErrOutOfMemory), "asking for 64 TiB did not give out of memory: %w", err)
@@ -83,8 +83,10 @@ func checkZero(s *session) {
 func checkCopy(s *session) {
 	c := capability[driver.Copier](s.ctx, "copy of its own")
 	for i, from := range []driver.Context{s.ctx, s.open(s.dev)} {
-		data, want := pattern(i, mib), pattern(10+i, mib)
-		src, dst := filled(from, data), filled(s.ctx, want)
+		data := pattern(i, mib)
+		want := pattern(10+i, mib)
+		src := filled(from, data)
+		dst := filled(s.ctx, want)
 		do(c.Copy(dst, from, src, 0))
 		do(c.Copy(dst+5, from, src+1, mib-9))
 		do(from.Free(src)) // Copy must have finished with it
@@ -150,7 +152,7 @@ func checkGoroutines(s *session) {
 		wg.Go(func() {
 			errs[g] = catch(func() {
 				for round := range 12 {
-					churn(contexts[(g+round)%len(contexts)], g<<8|round)
+					useEverything(contexts[(g+round)%len(contexts)], g<<8|round)
 				}
 			})
 		})
@@ -161,8 +163,8 @@ func checkGoroutines(s *session) {
 	}
 }
 
-// churn uses each capability of ctx once.
-func churn(ctx driver.Context, seed int) {
+// useEverything uses each capability of ctx once.
+func useEverything(ctx driver.Context, seed int) {
 	data := pattern(seed, 20<<10)
 	a := filled(ctx, data)
 	if f, ok := ctx.(driver.Fencer); ok {
@@ -173,7 +175,8 @@ func churn(ctx driver.Context, seed int) {
 	expect(ctx, a, data, "work on other goroutines")
 	do(ctx.Free(a))
 	if m, ok := ctx.(driver.Mapper); ok {
-		a, pages := must(m.Reserve(m.Granularity())), newPages(m, 1)
+		a := must(m.Reserve(m.Granularity()))
+		pages := newPages(m, 1)
 		do(m.Map(a, pages))
 		do(ctx.Write(a, data))
 		expect(ctx, a, data, "mapping on other goroutines")

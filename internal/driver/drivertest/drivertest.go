@@ -13,6 +13,7 @@ import (
 	"math/rand/v2"
 
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/text/errtext"
 )
 
 // A Check tests one part of the driver contract.
@@ -101,10 +102,8 @@ func require(ok bool, format string, args ...any) {
 	}
 }
 
-type skipped string
-
-func (s skipped) Error() string      { return string(s) }
-func (skipped) Is(target error) bool { return target == errors.ErrUnsupported }
+// skipped returns the error of a check that does not apply.
+func skipped(why string) error { return errtext.Newf(errors.ErrUnsupported, "%s", why) }
 
 // capability returns ctx as a T, or skips the check.
 func capability[T any](ctx driver.Context, what string) T {

@@ -26,7 +26,7 @@ func outcome(t *testing.T, d, peer driver.Device) (skipped, failed []string) {
 
 func TestHost(t *testing.T) {
 	skipped, failed := outcome(t, host.New(), nil)
-	if failed != nil || strings.Join(skipped, ",") != "peer copy,events,staging" {
+	if failed != nil || strings.Join(skipped, ",") != "strided copy,peer copy,events,staging" {
 		t.Errorf("skipped %q and failed %q", skipped, failed)
 	}
 }

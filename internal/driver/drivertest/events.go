@@ -4,7 +4,8 @@ import "github.com/berth/berth/internal/driver"
 
 func checkEvents(s *session) {
 	f := capability[driver.Fencer](s.ctx, "events")
-	first, second := must(f.Record(0)), must(f.Record(0))
+	first := must(f.Record(0))
+	second := must(f.Record(0))
 	require(first != second, "two events are the same")
 	must(f.Done(first)) // either answer is right, but "not yet" is no error
 	do(f.Wait(second))

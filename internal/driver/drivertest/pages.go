@@ -25,7 +25,8 @@ func checkMap(s *session) {
 	require(g > 0 && g&(g-1) == 0, "the granularity %d is not a power of two", g)
 	base := must(m.Reserve(8 * g))
 	require(int64(base)%g == 0, "the range at %#x is not aligned to %d", base, g)
-	a, pages := base+driver.Addr(g), newPages(m, 1, 2, 1)
+	a := base + driver.Addr(g)
+	pages := newPages(m, 1, 2, 1)
 	do(m.Map(a, pages[:2]))
 	do(m.Map(a+driver.Addr(3*g), pages[2:]))
 
@@ -53,9 +54,12 @@ func checkMap(s *session) {
 func checkMove(s *session) {
 	m := capability[driver.Mapper](s.ctx, "virtual memory")
 	g := m.Granularity()
-	from, to := must(m.Reserve(3*g)), must(m.Reserve(2*g))
-	hole, pages := from+driver.Addr(g), newPages(m, 1, 1, 1, 1)
-	old, moved := pattern(1, 3*g), pattern(2, 2*g)
+	from := must(m.Reserve(3 * g))
+	to := must(m.Reserve(2 * g))
+	hole := from + driver.Addr(g)
+	pages := newPages(m, 1, 1, 1, 1)
+	old := pattern(1, 3*g)
+	moved := pattern(2, 2*g)
 	do(m.Map(from, pages[:3]))
 	do(s.ctx.Write(from, old))
 

@@ -105,9 +105,11 @@ func (d *device) selfTest() (err error) {
 	}
 	mem := c.Bytes(a, 2*n)
 	for i := range n {
-		mem[i], mem[n+i] = byte(i%251+1), 0
+		mem[i] = byte(i%251 + 1)
+		mem[n+i] = 0
 	}
-	o, buffer := d.objc, uintptr(c.buffers[a].id)
+	o := d.objc
+	buffer := uintptr(c.buffers[a].id)
 	o.pooled(func() {
 		if o.send(object(buffer), "contents") != uintptr(a) {
 			err = errors.New("a buffer does not share the memory that it wraps")

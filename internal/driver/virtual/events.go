@@ -39,7 +39,8 @@ func (d *Device) Stall(s driver.Stream) (resume func()) {
 	return sync.OnceFunc(func() {
 		d.mu.Lock()
 		defer d.mu.Unlock()
-		if st.holders--; st.holders == 0 {
+		st.holders--
+		if st.holders == 0 {
 			delete(d.stalls, s)
 			d.resumed.Broadcast()
 		}
@@ -69,7 +70,8 @@ func (c *context) finish(e *event) error {
 	for e.run != nil && len(c.queue) > 0 {
 		first := c.queue[0]
 		c.queue = slices.Delete(c.queue, 0, 1)
-		first.err, first.run = first.run(), nil
+		first.err = first.run()
+		first.run = nil
 	}
 	return e.err
 }

@@ -147,7 +147,7 @@ func (p *Pool) anyReady(r *request) (uint8, extent.Ref) {
 func (p *Pool) extend(r *request) (extent.Ref, error) {
 	if p.mode != fixed {
 		ref, err := p.extendPages(r)
-		if !errors.Is(err, errNoRanges) {
+		if !errors.Is(err, errNoRanges) && !errors.Is(err, errors.ErrUnsupported) {
 			return ref, err
 		}
 		p.noRanges = true

@@ -76,8 +76,15 @@ func (a *attempt) run() (result, error) {
 	stopped := make(chan jobs.Cause, 1)
 	command := proc.Identify(process.PID)
 	go func() { stopped <- a.stopOnRequest(command, ended) }()
+	finishRecheck := recheckDriver(devices, func(err error) {
+		a.warn(err.Error())
+		_, _ = child.Terminate(child.Target{Owner: proc.Self(), Child: command}, nil, Grace)
+	})
 
 	r.Status, r.signal = process.Wait()
+	if finishRecheck() != nil {
+		r.Status, r.signal = StatusFailed, 0
+	}
 	close(ended)
 	r.Cause = <-stopped
 	lease.Release()

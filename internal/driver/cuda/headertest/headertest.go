@@ -112,7 +112,8 @@ func (b Binding) checkCall(t *testing.T, symbol string, args []ast.Expr) {
 		return
 	}
 	for i, arg := range args {
-		given, wanted := strings.Contains(types.ExprString(arg), "unsafe.Pointer"), strings.Contains(parameters[i], "*")
+		given := strings.Contains(types.ExprString(arg), "unsafe.Pointer")
+		wanted := strings.Contains(parameters[i], "*")
 		// A void pointer may also be an address that C gave out.
 		if given != wanted && (given || parameters[i] != "void *") {
 			t.Errorf("%s takes %s and is given %s", symbol, parameters[i], types.ExprString(arg))

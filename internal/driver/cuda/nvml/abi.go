@@ -12,12 +12,18 @@ const (
 	NoPermission     Status = 4
 	notFound         Status = 6
 	insufficientSize Status = 7
+	DriverNotLoaded  Status = 9
+	VersionMismatch  Status = 18
 	functionNotFound Status = 13
 )
 
 const (
 	textSize           = 96 // the largest of the name, UUID and version buffers
 	migEnabled         = 1
+	computeDefault     = 0
+	computeProhibited  = 2
+	driverWDDM         = 0
+	driverMCDM         = 2
 	temperatureGPU     = 0
 	memoryVersion      = 0x02000028
 	temperatureVersion = 0x0100000c

@@ -12,6 +12,10 @@ import (
 func TestAgainstHeader(t *testing.T) {
 	functions := map[string]string{
 		"nvmlInit_v2":                         "void",
+		"nvmlShutdown":                        "void",
+		"nvmlSystemGetProcessName":            "unsigned, char *, unsigned",
+		"nvmlDeviceGetComputeMode":            "nvmlDevice_t, nvmlComputeMode_t *",
+		"nvmlDeviceGetDriverModel":            "nvmlDevice_t, nvmlDriverModel_t *, nvmlDriverModel_t *",
 		"nvmlSystemGetDriverVersion":          "char *, unsigned",
 		"nvmlDeviceGetCount_v2":               "unsigned *",
 		"nvmlDeviceGetHandleByIndex_v2":       "unsigned, nvmlDevice_t *",
@@ -41,19 +45,25 @@ func TestAgainstHeader(t *testing.T) {
 		Result:    "nvmlReturn_t",
 		Functions: functions,
 		Constants: map[string]uint64{
-			"NVML_SUCCESS":                    uint64(success),
-			"NVML_ERROR_NOT_SUPPORTED":        uint64(NotSupported),
-			"NVML_ERROR_NO_PERMISSION":        uint64(NoPermission),
-			"NVML_ERROR_NOT_FOUND":            uint64(notFound),
-			"NVML_ERROR_INSUFFICIENT_SIZE":    uint64(insufficientSize),
-			"NVML_ERROR_FUNCTION_NOT_FOUND":   uint64(functionNotFound),
-			"NVML_DEVICE_UUID_V2_BUFFER_SIZE": textSize,
-			"NVML_DEVICE_NAME_V2_BUFFER_SIZE": textSize,
-			"NVML_DEVICE_MIG_ENABLE":          migEnabled,
-			"NVML_TEMPERATURE_GPU":            temperatureGPU,
-			"NVML_VALUE_NOT_AVAILABLE":        valueNotAvailable,
-			"nvmlMemory_v2":                   memoryVersion,
-			"nvmlTemperature_v1":              temperatureVersion,
+			"NVML_SUCCESS":                       uint64(success),
+			"NVML_ERROR_NOT_SUPPORTED":           uint64(NotSupported),
+			"NVML_ERROR_NO_PERMISSION":           uint64(NoPermission),
+			"NVML_ERROR_NOT_FOUND":               uint64(notFound),
+			"NVML_ERROR_INSUFFICIENT_SIZE":       uint64(insufficientSize),
+			"NVML_ERROR_FUNCTION_NOT_FOUND":      uint64(functionNotFound),
+			"NVML_DEVICE_UUID_V2_BUFFER_SIZE":    textSize,
+			"NVML_DEVICE_NAME_V2_BUFFER_SIZE":    textSize,
+			"NVML_ERROR_DRIVER_NOT_LOADED":       uint64(DriverNotLoaded),
+			"NVML_ERROR_LIB_RM_VERSION_MISMATCH": uint64(VersionMismatch),
+			"NVML_COMPUTEMODE_DEFAULT":           computeDefault,
+			"NVML_COMPUTEMODE_PROHIBITED":        computeProhibited,
+			"NVML_DRIVER_WDDM":                   driverWDDM,
+			"NVML_DRIVER_MCDM":                   driverMCDM,
+			"NVML_DEVICE_MIG_ENABLE":             migEnabled,
+			"NVML_TEMPERATURE_GPU":               temperatureGPU,
+			"NVML_VALUE_NOT_AVAILABLE":           valueNotAvailable,
+			"nvmlMemory_v2":                      memoryVersion,
+			"nvmlTemperature_v1":                 temperatureVersion,
 		},
 		Structs: []headertest.Struct{
 			{Go: reflect.TypeFor[memoryV1](), C: "nvmlMemory_t", Fields: "total free used"},
@@ -70,6 +80,7 @@ func TestProcessInTwoListsCountsOnce(t *testing.T) {
 	got := merge(
 		[]processInfo{{pid: 1, usedGPUMemory: 100}, {pid: 2, usedGPUMemory: valueNotAvailable}},
 		[]processInfo{{pid: 1, usedGPUMemory: 120}, {pid: 3, usedGPUMemory: 7}},
+		func(int) string { return "python3" },
 	)
 	want := []driver.Process{{PID: 1, Bytes: 120}, {PID: 2, Bytes: -1}, {PID: 3, Bytes: 7, Graphics: true}}
 	if !slices.Equal(got, want) {
@@ -91,6 +102,41 @@ func TestProcessListAvoidsTheLongerEntriesOfEarly535(t *testing.T) {
 	} {
 		if got := listRevision(func(s string) bool { return slices.Contains(c.symbols, s) }); got != c.want {
 			t.Errorf("driver %s: %s; want %s", c.driver, got, c.want)
+		}
+	}
+}
+
+func TestWhichProcessesAreJobs(t *testing.T) {
+	const mib = 1 << 20
+	for _, c := range []struct {
+		program string
+		bytes   uint64
+		draws   bool
+		job     bool
+	}{
+		{"gnome-remote-de", 600 * mib, true, false},
+		{"gnome-remote-desktop-daemon", 20 * mib, false, false},
+		{"chrome", 2000 * mib, true, false},
+		{"some-compositor", 300 * mib, true, false},
+		{"", 400 * mib, true, false},
+		{"blender", 9000 * mib, true, true},
+		{"python3.11", 500 * mib, true, true},
+		{"nvidia-cuda-mps", 30 * mib, false, false},
+		{"nvidia-cuda-mps", valueNotAvailable, false, false},
+		{"nvidia-cuda-mps", 9000 * mib, false, true},
+		{"", 28 * mib, false, false},
+		{"", 400 * mib, false, true},
+		{"", valueNotAvailable, false, true},
+		{"train", 30 * mib, false, true},
+	} {
+		compute := []processInfo{{pid: 1, usedGPUMemory: c.bytes}}
+		var graphics []processInfo
+		if c.draws {
+			graphics = compute
+		}
+		got := merge(compute, graphics, func(int) string { return c.program })
+		if len(got) != 1 || got[0].IsJob() != c.job {
+			t.Errorf("%+v gives %+v", c, got)
 		}
 	}
 }
