@@ -157,7 +157,7 @@ func (k *folderCheck) checkEntry(dir string, l listing, e entry) *flaw {
 	isWeights := mayBeWeights(e.name) && !isOptimizerPart && (f.hasWeights || !f.hasOptimizer)
 	k.hasOptimizer = k.hasOptimizer || isOptimizerPart || f.hasOptimizer
 	k.hasWeights = k.hasWeights || isWeights || f.hasModel
-	k.hasKnownPart = k.hasKnownPart || (f.parsed && f.isCheckpoint(e.name))
+	k.hasKnownPart = k.hasKnownPart || (f.parsed && f.isCheckpoint(e.name)) || (isWeights && f.hasModel)
 	k.hasUnknown = k.hasUnknown || (isWeights && f.content() == unknownContent)
 	return checkZeRO(l, e.name, f)
 }

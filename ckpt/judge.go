@@ -60,7 +60,8 @@ func (j *judge) judgeFile(c *candidate) {
 		c.ignored = !c.named && !isCheckpointName(c.name) && !mayBeWeights(c.name)
 		return
 	}
-	c.ignored = !c.named && !f.isCheckpoint(c.name)
+	isDownload := downloadWords.anyIn(c.dir.name()) && !f.hasOptimizer && !strings.HasSuffix(c.name, ckptSuffix)
+	c.ignored = !c.named && (isDownload || !f.isCheckpoint(c.name))
 	if c.ignored {
 		return
 	}

@@ -77,19 +77,20 @@ const (
 func (s signs) has(wanted signs) bool { return s&wanted != 0 }
 
 var signsByName = map[string]signs{
-	trainerMarker:       trainerState,
-	"training_args.bin": trainerArgs,
-	"config.json":       pretrainedFile,
-	adapterConfig:       pretrainedFile | adapterFile,
-	"optimizer.bin":     optimizerFile | optimizerBin,
-	lightningMarker:     lightningMeta,
-	dcpMarker:           dcpMetadata,
-	"__0" + dcpMarker:   dcpMetadata,
-	orbaxMarker:         orbaxFile,
-	"_METADATA":         orbaxFile,
-	"manifest.ocdbt":    orbaxFile,
-	deepSpeedTracker:    deepSpeedLatest,
-	megatronTracker:     megatronLatest,
+	trainerMarker:        trainerState,
+	"training_args.bin":  trainerArgs,
+	"config.json":        pretrainedFile,
+	adapterConfig:        pretrainedFile | adapterFile,
+	"optimizer.bin":      optimizerFile | optimizerBin,
+	lightningMarker:      lightningMeta,
+	dcpMarker:            dcpMetadata,
+	"__0" + dcpMarker:    dcpMetadata,
+	orbaxMarker:          orbaxFile,
+	"_METADATA":          orbaxFile,
+	"commit_success.txt": orbaxFile,
+	"manifest.ocdbt":     orbaxFile,
+	deepSpeedTracker:     deepSpeedLatest,
+	megatronTracker:      megatronLatest,
 }
 
 func signsOf(name string, isDir bool) signs {

@@ -37,6 +37,8 @@ var (
 		"activations", "labels", "sample", "samples", "eval", "evaluation", "result", "results", "metrics", "scores",
 		"stats", "history", "losses", "log", "logs", "tfevents", "cache", "cached", "dataset", "pretrained", "readme",
 	}
+	// The folders that hold what a run starts from.
+	downloadWords = vocabulary{"pretrained", "cache", "downloads"}
 	// The subfolders that a step's folder is made of.
 	partWords = slices.Concat(optimizerWords, vocabulary{"model", "weights", "params", "ema", "actor", "critic", "policy"})
 	// The folders in which a run keeps its checkpoints.
@@ -124,6 +126,10 @@ var (
 	// What writers call a folder until they rename it.
 	temporaryName = regexp.MustCompile(`^tmp[-_](checkpoint|step)|[._-](tmp|temp|partial|incomplete)$|\.orbax-checkpoint-tmp`)
 )
+
+// isSoftware reports whether a folder belongs to Git or to Python's packages, whose
+// test data is nobody's work.
+func isSoftware(name string) bool { return name == ".git" || name == "site-packages" }
 
 // isStepName reports whether a folder is named after one step of training.
 func isStepName(name string) bool {

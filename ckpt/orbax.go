@@ -43,7 +43,7 @@ func checkOrbax(root string, v *inventory) *flaw {
 func isCutOCDBT(path string, size int64) bool {
 	head := readStart(path, 12)
 	if len(head) < 12 {
-		return filepath.Ext(path) == ".ocdbt"
+		return len(head) > 0 && head[0] == 0x0c
 	}
 	return string(head[:2]) == "\x0c\xdb" && binary.LittleEndian.Uint64(head[4:]) > uint64(size)
 }

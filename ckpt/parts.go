@@ -78,7 +78,7 @@ func (k *collector) newPartsCandidate(f *folder) *candidate {
 		}
 	}
 	// NeMo takes the folder above its weights.
-	isNeMo := slices.Equal(parts, []string{"weights"}) && (isStepName(c.name) || exists(f.path+"/context"))
+	isNeMo := slices.Equal(parts, []string{"weights"}) && (isCheckpointOfItsOwn(f) || exists(f.path+"/context"))
 	if len(parts) == 1 && soleLayout != noLayout && !isNeMo && isSingleFile(parts[0], soleLayout) {
 		c.folder.solePart = parts[0]
 		c.folder.layout = soleLayout

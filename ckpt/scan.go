@@ -147,6 +147,7 @@ func (s *scanner) sortEntries(f *folder, entries []fs.DirEntry) []fs.DirEntry {
 		name := e.Name()
 		f.signs |= signsOf(name, e.IsDir())
 		switch {
+		case e.IsDir() && s.match.isDefault && isSoftware(name):
 		case e.IsDir():
 			f.subfolders = append(f.subfolders, newFolder(filepath.Join(f.path, name)))
 		case e.Type() == fs.ModeSymlink:

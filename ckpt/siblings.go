@@ -62,9 +62,13 @@ func (c *candidate) becomeOtherFolder() {
 	c.flaw = &flaw{Incomplete, c.flaw.reason + "; if your script writes none, use --pattern '" + globOf(c.name) + "'"}
 }
 
+// olderSiblings returns those of earlier steps or, after a restart from zero, those
+// that were written earlier.
 func (c *candidate) olderSiblings() []*candidate {
-	at, _ := slices.BinarySearchFunc(c.folder.siblings, c, byStep)
-	return c.folder.siblings[:at]
+	if at, _ := slices.BinarySearchFunc(c.folder.siblings, c, byStep); at > 0 {
+		return c.folder.siblings[:at]
+	}
+	return slices.DeleteFunc(slices.Clone(c.folder.siblings), func(other *candidate) bool { return other.time >= c.time })
 }
 
 // checkAgainstSiblings returns the flaw of a folder that lacks what all its older

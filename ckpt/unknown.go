@@ -24,7 +24,7 @@ func findSavedTensors(k *collector) (paths []string) {
 	seen := map[*folder]bool{}
 	var visit func(f *folder)
 	visit = func(f *folder) {
-		if seen[f] || isSoftware(f.path) {
+		if seen[f] {
 			return
 		}
 		seen[f] = true
@@ -44,12 +44,6 @@ func findSavedTensors(k *collector) (paths []string) {
 	}
 	slices.Sort(paths)
 	return paths
-}
-
-// isSoftware reports whether a folder belongs to Git or to Python's packages, whose
-// test data is nobody's work.
-func isSoftware(path string) bool {
-	return strings.Contains("/"+path+"/", "/.git/") || strings.Contains("/"+path+"/", "/site-packages/")
 }
 
 func holdsSavedTensors(path string) bool {
