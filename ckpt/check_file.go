@@ -2,6 +2,7 @@ package ckpt
 
 import (
 	"bytes"
+	"context"
 	"encoding/binary"
 	"errors"
 	"io"
@@ -132,11 +133,10 @@ func checkZip(r *io.SectionReader, verify bool) (facts, *flaw) {
 		return facts{}, flawOfError(err)
 	}
 	var f facts
-	buf := make([]byte, min(r.Size(), 1<<20))
 	for _, m := range members {
 		isState := strings.HasSuffix(m.Name, "/data.pkl") && strings.Count(m.Name, "/") == 1
 		if verify || isState {
-			err = m.Verify(buf, func() error { return nil })
+			err = m.Verify(context.Background())
 		}
 		if err == nil && isState {
 			f, err = readFacts(m.Open())

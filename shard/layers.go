@@ -55,19 +55,22 @@ func layersOf(entries []tensorfile.Entry, noSplit []string) ([]*layer, error) {
 		byTensor[e.Name] = byName[name]
 	}
 	if i := slices.Index(matched, false); i >= 0 {
-		return nil, fmt.Errorf("shard: NoSplit pattern %q matches no tensor; write the start of a name, such as model.layers.*", noSplit[i])
+		return nil, fmt.Errorf("shard: NoSplit pattern %q matches no tensor; write the start of a name, such as model.layers.*",
+			noSplit[i])
 	}
 	// A tie is one tensor, so its layers become one, in the place of the earlier.
 	for _, e := range entries {
 		if e.TiedTo == "" || byTensor[e.TiedTo] == nil {
 			continue
 		}
-		a, b := byTensor[e.Name].root(), byTensor[e.TiedTo].root()
+		a := byTensor[e.Name].root()
+		b := byTensor[e.TiedTo].root()
 		if compareLayers(a, b) > 0 {
 			a, b = b, a
 		}
 		if a != b {
-			b.merged, a.joined = a, a.joined+b.joined+1
+			b.merged = a
+			a.joined += b.joined + 1
 		}
 	}
 	for _, e := range entries {
@@ -99,7 +102,8 @@ func layerName(tensor string, noSplit []string, matched []bool) (string, error) 
 		if err != nil {
 			return "", fmt.Errorf("shard: NoSplit pattern %q: %w", pattern, err)
 		}
-		if matched[i] = matched[i] || ok; ok && (keep == 0 || n < keep) {
+		matched[i] = matched[i] || ok
+		if ok && (keep == 0 || n < keep) {
 			keep = n
 		}
 	}
@@ -121,7 +125,8 @@ func stageOf(layer, tensor string) int {
 	switch last := strings.ToLower(layer[strings.LastIndexByte(layer, '.')+1:]); {
 	case slices.ContainsFunc(strings.Split(tensor, "."), isNumber):
 		return 1
-	case strings.Contains(last, "embed") && !strings.Contains(last, "out"), last == "wte", last == "wpe", last == "shared":
+	case strings.Contains(last, "embed") && !strings.Contains(last, "out"), last == "wte", last == "wpe", last == "shared",
+		last == "token_embd":
 		return 0
 	}
 	return 2

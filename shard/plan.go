@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/berth/berth"
+	"github.com/berth/berth/internal/text/errtext"
 	"github.com/berth/berth/tensorfile"
 )
 
@@ -138,7 +139,8 @@ func binOf(m *berth.Manager, budget Budget) (*bin, error) {
 		return nil, err
 	}
 	b := &bin{device: h.Device(), room: mem.Available}
-	if b.onHost = !b.isGPU() || h.Info().Unified; b.isGPU() {
+	b.onHost = !b.isGPU() || h.Info().Unified
+	if b.isGPU() {
 		b.room = max(0, b.room-pageSlack)
 	}
 	if budget.Bytes > 0 {
@@ -168,7 +170,8 @@ func (p *packer) take(n berth.Size) *bin {
 		if p.current+i < len(p.gpus) {
 			p.current += i
 		}
-		if b.taken += n; b.onHost {
+		b.taken += n
+		if b.onHost {
 			p.hostRoom -= n
 		}
 		return b
@@ -181,36 +184,35 @@ func (p *packer) take(n berth.Size) *bin {
 func (p *packer) balance(n berth.Size) {
 	var room, placed float64
 	for _, b := range p.gpus {
-		room, placed = room+float64(b.room), placed+float64(b.taken)
+		room += float64(b.room)
+		placed += float64(b.taken)
 	}
 	share := 0.0
 	for i, b := range p.gpus {
-		if share += float64(b.room) / room * min(room, float64(p.total)); placed+float64(n)/2 <= share {
+		share += float64(b.room) / room * min(room, float64(p.total))
+		if placed+float64(n)/2 <= share {
 			p.current = max(p.current, i)
 			return
 		}
 	}
 }
 
-// A misfit is the error for a model that the devices cannot hold.
-type misfit string
-
-func (e misfit) Error() string      { return string(e) }
-func (misfit) Is(target error) bool { return target == berth.ErrOutOfMemory }
-
 func (p *packer) refusal(l *layer) error {
 	var have []string
 	var room berth.Size
 	for _, b := range p.bins() {
-		have, room = append(have, fmt.Sprintf("%s on %s", b.room, b.device)), room+b.room
+		have = append(have, fmt.Sprintf("%s on %s", b.room, b.device))
+		room += b.room
 	}
-	remedy := "free memory, use more devices, or convert the model to a smaller dtype"
+	remedy := "free memory, use more devices, or load the model as a smaller dtype"
 	if p.total <= room {
 		what := fmt.Sprintf("layer %q", l.name)
 		if l.joined > 0 {
 			what += fmt.Sprintf(" and %d more that are tied to it", l.joined)
 		}
-		remedy = fmt.Sprintf("no one device has %s left for %s; free memory, or choose smaller layers with shard.Options.NoSplit", l.bytes, what)
+		remedy = fmt.Sprintf("no one device has %s left for %s; free memory, or choose smaller layers with shard.Options.NoSplit",
+			l.bytes, what)
 	}
-	return misfit(fmt.Sprintf("shard: out of memory: the model needs %s, and there is room for %s; %s", p.total, strings.Join(have, ", "), remedy))
+	return errtext.Newf(berth.ErrOutOfMemory, "shard: out of memory: the model needs %s, and there is room for %s; %s",
+		p.total, strings.Join(have, ", "), remedy)
 }

@@ -1,4 +1,4 @@
-// Package tensorfile loads tensors from .safetensors, .npy, .npz and PyTorch
+// Package tensorfile loads tensors from .safetensors, GGUF, .npy, .npz and PyTorch
 // files onto any device, and saves them as .safetensors, .npy or .npz.
 //
 // The content of a file decides its format, not its name. Nothing in a file is
@@ -21,25 +21,35 @@ import (
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/format"
 	"github.com/berth/berth/internal/format/stored"
+	"github.com/berth/berth/internal/memory/dtype"
+	"github.com/berth/berth/internal/system/diskfile"
 )
 
-// The kinds of damage, for [errors.Is].
+// The kinds of failure, for [errors.Is].
 var (
 	ErrTruncated = stored.ErrTruncated // the file ends before its data does
 	ErrChecksum  = stored.ErrChecksum  // data differs from the checksum stored with it
+	ErrChanged   = diskfile.ErrChanged // the file was written to in place after Open
+	ErrOverflow  = dtype.ErrOverflow   // a value is too large for [Options.DType]
 )
 
-// An Entry describes a tensor in a file.
+// An Entry describes a tensor in a file, as it is loaded.
 type Entry struct {
 	Name  string // its path, joined with dots; "" for a lone array
 	DType berth.DType
-	Shape []int      // empty for a scalar
-	Bytes berth.Size // once loaded
+	Shape []int // empty for a scalar
+	Bytes berth.Size
 
 	// TiedTo is the name of an earlier entry that is the same tensor, as tied
 	// weights are, or "". The entry that it names is not itself tied. Tied
 	// entries that are loaded in one call share their memory.
 	TiedTo string
+
+	// Quantized is the type of a quantised tensor in a GGUF file, such as "Q4_K", or "".
+	// Such a tensor loads as the raw bytes of its blocks: DType is Uint8, and Shape has a
+	// row of bytes for each row of values. QuantizedShape is the shape of those values.
+	Quantized      string
+	QuantizedShape []int
 }
 
 // An Unsupported is a value in a file that no [berth.Tensor] can represent.
@@ -55,13 +65,48 @@ type File struct {
 	closed atomic.Bool
 }
 
-// Open reads the headers of a tensor file, and none of its data. The path may
-// also be the index of a sharded model, or a folder that holds one model.
+// Open reads the headers of a tensor file, and none of its data. The path may also
+// be the index of a sharded model, a folder that holds one model, a diffusers pipeline
+// or a torch.distributed checkpoint, or the id of a model in the Hugging Face cache,
+// as in "org/name" or "org/name@revision". Open never downloads.
 //
 // The error for a cut file matches [ErrTruncated], and for a missing file or
 // shard [fs.ErrNotExist].
-func Open(path string) (*File, error) {
-	file, err := format.Open(path)
+func Open(path string) (*File, error) { return OpenWith(path, Options{}) }
+
+// Options change the types that a file's tensors have, in its entries and however they
+// are read. The zero value keeps each as it is stored.
+type Options struct {
+	// DType, if not zero, is the floating type that every floating tensor is converted
+	// to as it is read, rounding as PyTorch does. Other tensors are left alone. A float4
+	// tensor is unpacked, which doubles its last dimension.
+	DType berth.DType
+
+	// Overflow says what becomes of a value that is too large for DType.
+	Overflow Overflow
+
+	// StoredDType is the type of the arrays that NumPy has saved without one, as it does
+	// JAX's bfloat16 and float8. Without it they are [File.Unsupported].
+	StoredDType berth.DType
+}
+
+// An Overflow is a way to handle a value that is too large for its new type.
+type Overflow uint8
+
+// The ways.
+const (
+	RefuseOverflow   = Overflow(dtype.Refuse)   // fail with ErrOverflow, naming the tensors
+	SaturateOverflow = Overflow(dtype.Saturate) // use the largest finite value, with its sign
+	AllowOverflow    = Overflow(dtype.Allow)    // use infinity or NaN, as PyTorch does
+)
+
+// OpenWith is [Open] with options.
+func OpenWith(path string, o Options) (*File, error) {
+	file, err := format.OpenWith(path, format.Options{
+		DType:       dtype.DType(o.DType),
+		Overflow:    dtype.Overflow(o.Overflow),
+		StoredDType: dtype.DType(o.StoredDType),
+	})
 	if err != nil {
 		return nil, prefixed(err)
 	}
@@ -75,19 +120,42 @@ func prefixed(err error) error {
 	return fmt.Errorf("tensorfile: %w", err)
 }
 
-// Format returns "safetensors", "npy", "npz" or "pt". A sharded model has the
-// format of its shards.
+// Format returns "safetensors", "gguf", "npy", "npz", "pt", or "dcp" for a
+// torch.distributed checkpoint. A sharded model has the format of its shards.
 func (f *File) Format() string { return f.file.Format }
 
 // Entries returns the tensors that can be loaded, sorted by name. The caller may
 // change the result.
-func (f *File) Entries() []Entry {
-	entries := make([]Entry, len(f.file.Tensors))
-	for i, t := range f.file.Tensors {
-		entries[i] = Entry{Name: t.Name, DType: berth.DType(t.DType), Shape: slices.Clone(t.Shape), Bytes: berth.Size(t.Bytes())}
+func (f *File) Entries() []Entry { return f.describe(f.file.Tensors) }
+
+// Size returns the bytes of all the Entries, with tied ones counted once.
+func (f *File) Size() berth.Size { return berth.Size(f.file.Total().Bytes) }
+
+// Arrays returns the NumPy arrays inside a PyTorch checkpoint, sorted by name. They are
+// not among the Entries, and are read only when they are asked for by name.
+func (f *File) Arrays() ([]Entry, error) {
+	if err := f.usable(); err != nil {
+		return nil, err
+	}
+	arrays, err := f.file.Arrays()
+	if err != nil {
+		return nil, prefixed(err)
+	}
+	return f.describe(arrays.Tensors), nil
+}
+
+func (f *File) describe(tensors []*stored.Tensor) []Entry {
+	entries := make([]Entry, len(tensors))
+	for i, t := range tensors {
+		e := Entry{Name: t.Name, DType: berth.DType(t.DType), Shape: slices.Clone(t.Shape), Bytes: berth.Size(t.Bytes())}
 		if first := f.file.Ties[t]; first != nil {
-			entries[i].TiedTo = first.Name
+			e.TiedTo = first.Name
 		}
+		if t.Quantized != nil {
+			e.Quantized = t.Quantized.Type
+			e.QuantizedShape = slices.Clone(t.Quantized.Shape)
+		}
+		entries[i] = e
 	}
 	return entries
 }
@@ -103,13 +171,15 @@ func (f *File) Unsupported() []Unsupported {
 	return out
 }
 
-// Metadata returns a copy of the text pairs in a .safetensors header, or in those
-// of all shards. It is nil if there are none, as in the other formats.
+// Metadata returns a copy of the pairs in a .safetensors or GGUF header, or in those
+// of all shards. A GGUF value that is not a string is given as JSON. It is nil if there
+// are none, as in the other formats.
 func (f *File) Metadata() map[string]string { return maps.Clone(f.file.Metadata) }
 
 // Reader returns the bytes of one tensor, as [berth.Tensor.ReadFrom] takes them.
 // It works until f is closed. It holds the whole tensor in memory only if the
-// file has the elements in another order.
+// file has the elements in another order. If they do not match their checksum, it
+// gives [ErrChecksum] in place of the last of them.
 //
 // The error for an unknown name matches [fs.ErrNotExist], and for one of
 // [File.Unsupported] it matches [errors.ErrUnsupported].
@@ -118,10 +188,13 @@ func (f *File) Reader(name string) (io.Reader, error) {
 		return nil, err
 	}
 	t, err := f.file.Find(name)
+	if err == nil {
+		err = f.file.Prepare(context.Background())
+	}
 	if err != nil {
 		return nil, prefixed(err)
 	}
-	return &reader{t.Reader(), f.file, t}, nil
+	return &reader{t.Reader(context.Background()), f.file, t}, nil
 }
 
 // A reader names its tensor in errors.
@@ -141,8 +214,11 @@ func (r *reader) Read(p []byte) (int, error) {
 
 // Verify reads everything in the file that has a checksum, and returns how many
 // checksums matched. A mismatch gives [ErrChecksum]. Only .npz files and PyTorch's
-// zip format have any. Loading does not check them, except where data is compressed.
+// zip format have any. Loading checks those of the tensors that it reads.
 func (f *File) Verify(ctx context.Context) (int, error) {
+	if ctx == nil {
+		return 0, errNoContext
+	}
 	if err := f.usable(); err != nil {
 		return 0, err
 	}

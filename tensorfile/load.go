@@ -5,30 +5,24 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"slices"
 	"sync"
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/format"
 	"github.com/berth/berth/internal/format/stored"
+	"github.com/berth/berth/internal/memory/transfer"
 )
 
-// A load allocates every tensor first, so that one which cannot fit fails before
-// any reading. Several goroutines then fill the tensors in the order of the file.
-// On the host they read pieces straight into the tensors' memory, so that even one
-// tensor keeps them all busy; elsewhere each streams a whole tensor.
+// A load has three steps. It allocates every tensor first, so that one which cannot
+// fit fails before any reading. It then cuts the reading into jobs for each device
+// (plan.go), and runs them on several goroutines (fill.go).
 
-const (
-	piece = 4 << 20
-
-	// Neighbouring jobs fill neighbouring memory, and two goroutines that fault in
-	// one huge page both clear it. So each takes a run of jobs of up to this size.
-	longestRun = 32 << 20
-)
+var errNoContext = errors.New("tensorfile: the context is nil; pass context.Background()")
 
 // Load reads the named tensors, or with no names all of them, into memory from a.
-// If it fails, or ctx ends, it frees what it allocated.
+// If it fails, or ctx ends, it frees what it allocated. It checks the checksums of
+// what it reads, and that the file has not changed since it was opened.
 //
 // Each name gets its own [berth.Tensor], named after it; tied entries are views
 // of one storage. Names fail as in [File.Reader]. With no names, a file that has
@@ -43,29 +37,40 @@ type progressKey struct{}
 // time they have finished n more bytes. The calls of one load never overlap, and
 // add up to the size of its tensors, with tied entries counted once.
 func WithProgress(ctx context.Context, fn func(n berth.Size)) context.Context {
+	if ctx == nil {
+		return nil // for the load to refuse
+	}
 	return context.WithValue(ctx, progressKey{}, fn)
 }
 
-// A job fills bytes from..to of a tensor.
-type job struct {
-	src      *stored.Tensor
-	dst      *berth.Tensor
-	from, to int64
+// A router is an allocator that chooses a device for each name. With one, shard.Load
+// fills all its devices in a single load, side by side.
+type router interface {
+	HandleFor(name string) *berth.Handle
+}
+
+// A target is a tensor to fill.
+type target struct {
+	src *stored.Tensor
+	dst *berth.Tensor
 }
 
 type loader struct {
-	ctx     context.Context
 	file    *format.File
 	tensors map[string]*berth.Tensor
-	jobs    []job
+	targets map[*transfer.Port][]*target // by device
+	checker stored.Checker
 
-	progress   func(berth.Size)
-	reporting  sync.Mutex
-	reordering sync.Mutex // held while a whole tensor is in memory on its way to a GPU
+	progress  func(berth.Size)
+	reporting sync.Mutex
+	holding   sync.Mutex // locked while a whole tensor is held in memory beside its target
 }
 
 // load maps what m can map, if there is an m, and reads the rest.
 func (f *File) load(ctx context.Context, a berth.Allocator, names []string, m *mapper) (map[string]*berth.Tensor, error) {
+	if ctx == nil {
+		return nil, errNoContext
+	}
 	if a == nil {
 		return nil, errors.New("tensorfile: there is no allocator; pass a Handle or a Scope")
 	}
@@ -73,16 +78,17 @@ func (f *File) load(ctx context.Context, a berth.Allocator, names []string, m *m
 	if err != nil {
 		return nil, err
 	}
-	l := loader{ctx: ctx, file: f.file, tensors: make(map[string]*berth.Tensor, len(sources)), jobs: make([]job, 0, len(sources))}
+	if err := f.file.Prepare(ctx, sources...); err != nil {
+		return nil, prefixed(err)
+	}
+	l := loader{file: f.file, tensors: make(map[string]*berth.Tensor, len(sources)), targets: map[*transfer.Port][]*target{}}
 	l.progress, _ = ctx.Value(progressKey{}).(func(berth.Size))
-	if err = l.allocate(a, sources, m); err == nil {
-		runs := split(l.jobs)
-		err = format.Parallel(ctx, len(runs), func() func(int) error {
-			return func(i int) error { return l.run(runs[i]) }
-		})
+	if err = l.allocate(ctx, a, sources, m); err == nil {
+		err = l.fill(ctx)
 	}
 	if err != nil {
-		return nil, errors.Join(prefixed(err), berth.Free(l.tensors))
+		freeErr := berth.Free(l.tensors)
+		return nil, errors.Join(prefixed(f.file.ExplainOverflow(ctx, sources, err)), freeErr)
 	}
 	return l.tensors, nil
 }
@@ -93,7 +99,7 @@ func (f *File) choose(names []string) ([]*stored.Tensor, error) {
 		return nil, err
 	}
 	var sources []*stored.Tensor
-	for _, name := range names {
+	for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) {
 		t, err := f.file.Find(name)
 		if err != nil {
 			return nil, prefixed(err)
@@ -110,134 +116,79 @@ func (f *File) choose(names []string) ([]*stored.Tensor, error) {
 	return sources, nil
 }
 
-func (l *loader) allocate(a berth.Allocator, sources []*stored.Tensor, m *mapper) error {
-	shared := map[*stored.Tensor]*berth.Tensor{} // by the first of each tie
-	for _, first := range l.file.Ties {
-		shared[first] = nil
+func (l *loader) allocate(ctx context.Context, a berth.Allocator, sources []*stored.Tensor, m *mapper) error {
+	// Tied tensors share their memory if they share a device.
+	type tie struct {
+		first  *stored.Tensor
+		handle *berth.Handle // nil without a router
 	}
+	shared := map[tie]*berth.Tensor{}
+	isFirst := map[*stored.Tensor]bool{}
+	for _, first := range l.file.Ties {
+		isFirst[first] = true
+	}
+	routes, isRouted := a.(router)
 	for _, src := range sources {
-		if l.tensors[src.Name] != nil {
-			continue // named twice
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
 		}
-		if l.ctx.Err() != nil {
-			return context.Cause(l.ctx)
+		key := tie{first: cmp.Or(l.file.Ties[src], src)}
+		if isRouted {
+			key.handle = routes.HandleFor(src.Name)
+			a = key.handle
 		}
-		first := cmp.Or(l.file.Ties[src], src)
-		twin, tied := shared[first]
 		var t *berth.Tensor
 		var err error
 		switch {
-		case twin != nil:
-			t, err = twin.Reshape(src.Shape...)
-		case m != nil && mappable(src):
+		case shared[key] != nil:
+			t, err = shared[key].Reshape(src.Shape...)
+		case m != nil && isMappable(src):
 			if t, err = m.wrap(src); err == nil {
 				l.report(src.Bytes())
 			}
 		default:
-			if t, err = a.Empty(berth.DType(src.DType), src.Shape...); err == nil {
-				l.plan(src, t)
-			}
+			t, err = l.addTarget(a, src)
 		}
 		if err != nil {
 			return l.file.Blame(src, err)
 		}
 		t.SetName(src.Name)
-		if l.tensors[src.Name] = t; tied {
-			shared[first] = t
+		l.tensors[src.Name] = t
+		if isFirst[key.first] {
+			shared[key] = t
 		}
 	}
 	return nil
 }
 
-func (l *loader) plan(src *stored.Tensor, dst *berth.Tensor) {
-	n := src.Bytes()
-	step := n
-	if src.Seekable() && dst.Device().Kind() == berth.KindCPU {
-		step = piece
+// addTarget allocates a tensor for src, to be filled later.
+func (l *loader) addTarget(a berth.Allocator, src *stored.Tensor) (*berth.Tensor, error) {
+	dst, err := a.Empty(berth.DType(src.DType), src.Shape...)
+	if err != nil || src.Bytes() == 0 {
+		return dst, err
 	}
-	for from := int64(0); from < n; from += step {
-		l.jobs = append(l.jobs, job{src, dst, from, min(from+step, n)})
-	}
-}
-
-// split cuts jobs into runs, which shorten towards the end so that the goroutines
-// finish together.
-func split(jobs []job) (runs [][]job) {
-	var left, length int64
-	for _, j := range jobs {
-		left += j.to - j.from
-	}
-	start := 0
-	for i, j := range jobs {
-		length, left = length+j.to-j.from, left-(j.to-j.from)
-		if length >= min(longestRun, left/16) {
-			runs, start, length = append(runs, jobs[start:i+1]), i+1, 0
+	t := &target{src, dst}
+	err = t.withSpan(func(s transfer.Span) error {
+		if s.Len != src.Bytes() {
+			return fmt.Errorf("the allocator gave %v for it: %w", dst, berth.ErrShape)
 		}
-	}
-	return runs
-}
-
-func (l *loader) run(jobs []job) (err error) {
-	for _, j := range jobs {
-		switch {
-		case l.ctx.Err() != nil:
-			return context.Cause(l.ctx)
-		case j.dst.Device().Kind() == berth.KindCPU:
-			err = l.fillHost(j)
-		default:
-			err = l.stream(j)
-		}
-		if err != nil {
-			return l.file.Blame(j.src, err)
-		}
-	}
-	return nil
-}
-
-func (l *loader) fillHost(j job) (err error) {
-	b, err := j.dst.Borrow()
+		l.targets[s.Port] = append(l.targets[s.Port], t)
+		return nil
+	})
 	if err != nil {
-		return err
+		return nil, errors.Join(err, dst.Free())
 	}
-	defer func() { err = errors.Join(err, b.Release()) }()
-	a, err := b.HostArray()
-	switch {
-	case err != nil:
-	case int64(len(a.Data)) != j.src.Bytes():
-		err = fmt.Errorf("the allocator gave %v for it: %w", j.dst, berth.ErrShape)
-	case j.src.Seekable():
-		err = j.src.ReadAt(a.Data[j.from:j.to], j.from)
-	default:
-		err = j.src.Fill(a.Data)
-	}
-	if err == nil {
-		l.report(j.to - j.from)
-	}
-	return err
+	return dst, nil
 }
 
-func (l *loader) stream(j job) error {
-	if j.src.Reordered() {
-		l.reordering.Lock()
-		defer l.reordering.Unlock()
-	}
-	_, err := j.dst.ReadFrom(watched{j.src.Reader(), l})
-	return err
-}
-
-// A watched reader reports its progress, and ends with its load's context.
-type watched struct {
-	from io.Reader
-	l    *loader
-}
-
-func (w watched) Read(p []byte) (int, error) {
-	if w.l.ctx.Err() != nil {
-		return 0, context.Cause(w.l.ctx)
-	}
-	n, err := w.from.Read(p)
-	w.l.report(int64(n))
-	return n, err
+// withSpan calls fn with the target's memory, which stays in place meanwhile.
+func (t *target) withSpan(fn func(transfer.Span) error) error {
+	var fnErr error // kept apart, as ReadFrom would call it a failure of the tensor
+	_, err := t.dst.ReadFrom(transfer.Filler(func(s transfer.Span) error {
+		fnErr = fn(s)
+		return nil
+	}))
+	return cmp.Or(fnErr, err)
 }
 
 func (l *loader) report(n int64) {

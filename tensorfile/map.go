@@ -4,16 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"slices"
+	"sort"
 	"sync"
-	"sync/atomic"
-	"unsafe"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth"
+	"github.com/berth/berth/internal/format"
 	"github.com/berth/berth/internal/format/stored"
+	"github.com/berth/berth/internal/memory/mapped"
+	"github.com/berth/berth/internal/system/diskfile"
 )
 
 // Map is [File.Load] without the copy, for the CPU: the tensors are the file's own
@@ -26,9 +24,10 @@ import (
 // Like all from [berth.Handle.UnsafeWrap], mapped tensors are not moved by Send or
 // Place and are in no Stats. Any other device than the CPU gives [berth.ErrNotHost].
 //
-// While a tensor is mapped its file may be deleted or replaced, as [Save] does, but
-// must not be rewritten in place, as torch.save and cp do: touching a page that is
-// no longer in the file kills the process with SIGBUS. Use Load if that can happen.
+// A tensor's checksum is checked when it is first used. While it is mapped its file
+// may be deleted or replaced, as [Save] does. If the file is rewritten in place, as
+// torch.save and cp do, every use of the tensor gives [ErrChanged]. Only code that
+// holds the address from an earlier [berth.Tensor.Borrow] can then still fault.
 func (f *File) Map(ctx context.Context, h *berth.Handle, names ...string) (map[string]*berth.Tensor, error) {
 	if err := f.usable(); err != nil {
 		return nil, err
@@ -39,16 +38,16 @@ func (f *File) Map(ctx context.Context, h *berth.Handle, names ...string) (map[s
 	if h.Device().Kind() != berth.KindCPU {
 		return nil, fmt.Errorf("tensorfile: cannot map %s on %v; use Load: %w", f.file.Path, h.Device(), berth.ErrNotHost)
 	}
-	m := mapper{h: h, files: map[*os.File]*mapping{}}
+	m := mapper{h: h, model: f.file, files: map[*diskfile.File]*mappedFile{}}
 	defer func() {
 		for _, file := range m.files {
-			file.release()
+			file.mapping.Release()
 		}
 	}()
 	return f.load(ctx, h, names, &m)
 }
 
-func mappable(t *stored.Tensor) bool {
+func isMappable(t *stored.Tensor) bool {
 	offset, verbatim := t.Position()
 	return verbatim && t.Bytes() > 0 && offset%t.DType.Size() == 0
 }
@@ -56,109 +55,76 @@ func mappable(t *stored.Tensor) bool {
 // A mapper maps each file once for one call of Map.
 type mapper struct {
 	h     *berth.Handle
-	files map[*os.File]*mapping
+	model *format.File
+	files map[*diskfile.File]*mappedFile
 }
 
+// wrap must be given the tensors of a file in the order they are stored.
 func (m *mapper) wrap(src *stored.Tensor) (*berth.Tensor, error) {
-	file := src.Record().File.(*os.File)
-	if m.files[file] == nil {
-		mapped, err := mapFile(file)
+	disk := src.Record().File.(*diskfile.File)
+	if m.files[disk] == nil {
+		file, err := mapFile(m.model, disk)
 		if err != nil {
 			return nil, err
 		}
-		m.files[file] = mapped
+		m.files[disk] = file
 	}
-	mapped := m.files[file]
+	file := m.files[disk]
+	file.tensors = append(file.tensors, src)
+	if r := src.Record(); r.HasCRC && file.verifying[r] == nil {
+		file.verifying[r] = new(sync.Mutex)
+	}
 	offset, _ := src.Position()
-	if offset+src.Bytes() > mapped.size {
-		return nil, stored.ErrShrunk
-	}
-	mapped.users.Add(1)
-	t, err := m.h.UnsafeWrap(uintptr(mapped.start)+uintptr(offset), mapped.release, berth.DType(src.DType), src.Shape...)
+	file.mapping.Retain()
+	t, err := m.h.UnsafeWrap(file.mapping.Addr()+uintptr(offset), file.mapping.Release, berth.DType(src.DType), src.Shape...)
 	if err != nil {
-		mapped.release()
+		file.mapping.Release()
 	}
 	return t, err
 }
 
-// A mapping is a whole file in a range of addresses.
-//
-// As with the host's own memory, a slice that is kept past its borrow must not
-// fault. So a range is never unmapped: the last user puts untouched anonymous
-// pages in the file's place, and leaves the range for a later mapping.
-type mapping struct {
-	addresses
-	size  int64 // of the file
-	users atomic.Int64
+// A mappedFile is the [mapped.Checker] of its mapping.
+type mappedFile struct {
+	*diskfile.File // a duplicate, since the tensors may outlive their File
+	mapping        *mapped.Mapping
+	model          *format.File
+	tensors        []*stored.Tensor // in the order they are stored
+
+	// verifying has a lock for each record with a checksum. No user may write to
+	// a record while another is still taking its sum.
+	verifying map[*stored.Record]*sync.Mutex
 }
 
-type addresses struct {
-	start unsafe.Pointer
-	len   uintptr
-}
-
-var spare struct {
-	sync.Mutex
-	ranges []addresses // by rising length
-}
-
-const (
-	readWrite = unix.PROT_READ | unix.PROT_WRITE
-	private   = unix.MAP_PRIVATE | unix.MAP_NORESERVE
-)
-
-// takeSpare returns the shortest spare range of n bytes or more, or a nil start.
-func takeSpare(n uintptr) addresses {
-	spare.Lock()
-	defer spare.Unlock()
-	i := slices.IndexFunc(spare.ranges, func(a addresses) bool { return a.len >= n })
-	if i < 0 {
-		return addresses{len: n}
+func mapFile(model *format.File, disk *diskfile.File) (*mappedFile, error) {
+	if err := disk.CheckUnchanged(); err != nil {
+		return nil, err
 	}
-	a := spare.ranges[i]
-	spare.ranges = slices.Delete(spare.ranges, i, i+1)
-	return a
-}
-
-// mapFile returns a mapping with one user.
-func mapFile(file *os.File) (*mapping, error) {
-	info, err := file.Stat()
+	duplicate, err := disk.Duplicate()
 	if err != nil {
 		return nil, err
 	}
-	if info.Size() == 0 {
-		return nil, stored.ErrShrunk
+	file := &mappedFile{File: duplicate, model: model, verifying: map[*stored.Record]*sync.Mutex{}}
+	if file.mapping, err = mapped.Map(duplicate, disk.Info.Size(), file); err != nil {
+		return nil, errors.Join(err, duplicate.Close())
 	}
-	conn, err := file.SyscallConn()
-	if err != nil {
-		return nil, err
-	}
-	m := &mapping{addresses: takeSpare(uintptr(info.Size())), size: info.Size()}
-	m.users.Store(1)
-	flags := private
-	if m.start != nil {
-		flags |= unix.MAP_FIXED
-	}
-	var start unsafe.Pointer
-	var mapErr error
-	err = conn.Control(func(fd uintptr) { start, mapErr = unix.MmapPtr(int(fd), 0, m.start, uintptr(m.size), readWrite, flags) })
-	if err = errors.Join(err, mapErr); err != nil {
-		// A failed mmap may have left a hole, so the range is not used again.
-		return nil, fmt.Errorf("cannot map the file, so read it instead: %w", err)
-	}
-	m.start = start
-	return m, nil
+	return file, nil
 }
 
-func (m *mapping) release() {
-	if m.users.Add(-1) > 0 {
-		return
+// Check fails if the file has changed, or the tensor at an offset is damaged.
+func (f *mappedFile) Check(data []byte, offset, n int64) error {
+	after := sort.Search(len(f.tensors), func(i int) bool {
+		start, _ := f.tensors[i].Position()
+		return start > offset
+	})
+	t := f.tensors[max(0, after-1)]
+	err := f.CheckUnchanged()
+	if lock := f.verifying[t.Record()]; err == nil && n > 0 && lock != nil {
+		lock.Lock()
+		defer lock.Unlock()
+		err = t.Record().VerifyOnceIn(data)
 	}
-	if _, err := unix.MmapPtr(-1, 0, m.start, uintptr(m.size), readWrite, private|unix.MAP_ANON|unix.MAP_FIXED); err != nil {
-		return
+	if err != nil {
+		return f.model.Blame(t, err)
 	}
-	spare.Lock()
-	defer spare.Unlock()
-	i, _ := slices.BinarySearchFunc(spare.ranges, m.len, func(a addresses, n uintptr) int { return int(a.len) - int(n) })
-	spare.ranges = slices.Insert(spare.ranges, i, m.addresses)
+	return nil
 }

@@ -158,6 +158,13 @@ func (f *File) match(dst any) (walk.Match, error) {
 			names = append(names, u.Name) // Load says why, if it has a place
 		}
 	}
+	if target := reflect.Indirect(reflect.ValueOf(dst)); target.Kind() == reflect.Struct {
+		// A struct asks for things by name, and so may take a checkpoint's NumPy arrays.
+		arrays, _ := f.Arrays() // a field that wanted one is reported as missing
+		for _, e := range arrays {
+			names = append(names, e.Name)
+		}
+	}
 	m, err := walker.Match(dst, names)
 	if err != nil {
 		return m, f.cannotLoad(dst, err)

@@ -239,7 +239,7 @@ func TestPeersReadWhatIsWritten(t *testing.T) {
 	converted := map[string]string{} // what PyTorch is asked for, and what berth made
 	for _, to := range []string{"bfloat16", "float16", "float32"} {
 		converted[paths[0]+":"+to] = dir + "/" + to + ".safetensors"
-		must(exec.CommandContext(t.Context(), testenv.Berth(t), "convert", paths[0], converted[paths[0]+":"+to], "--dtype", to).Output())
+		must(exec.CommandContext(t.Context(), testenv.Berth(t), "convert", paths[0], converted[paths[0]+":"+to], "--dtype", to, "--overflow=allow").Output())
 	}
 	args := slices.Concat([]string{"testdata/readback.py"}, paths, slices.Collect(maps.Keys(converted)))
 	read := expectations(python(t, args...))

@@ -5,79 +5,105 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"slices"
 	"strings"
+	"syscall"
 
-	"github.com/berth/berth/internal/format/npy"
 	"github.com/berth/berth/internal/format/stored"
-	"github.com/berth/berth/internal/memory/dtype"
+	"github.com/berth/berth/internal/text"
 )
 
-// A Conversion says what [File.Convert] keeps and changes.
+// A Conversion says what [File.Convert] keeps.
 type Conversion struct {
-	Key             string      // keep this subtree and strip its prefix; "" keeps all
-	DType           dtype.DType // the new type of floating tensors; zero keeps each
-	Replace         bool        // an existing file may be replaced
-	SkipUnsupported bool        // leave out what cannot be represented; else that is an error
+	Key             string // keep this subtree and strip its prefix; "" keeps all
+	Replace         bool   // an existing file may be replaced
+	SkipUnsupported bool   // leave out what cannot be represented; else that is an error
 }
 
 // Converted says what [File.Convert] wrote.
 type Converted struct {
-	Format  string
-	Tensors int
-	Bytes   int64 // of elements
-	Widened int   // tensors whose type NumPy lacks
-	Skipped []stored.Unsupported
+	Format    string
+	Tensors   int   // NumPy arrays included
+	Bytes     int64 // of elements
+	Widened   int   // tensors whose type the format lacks
+	Quantized int   // tensors written as their raw blocks
+	LeftAlone []*stored.Tensor
+	Skipped   []stored.Unsupported
 }
 
-// Convert writes f's tensors to path, one at a time. It checks their checksums
-// first, because the new file would hide any damage.
+// An UnsupportedError ends a conversion that SkipUnsupported would let through.
+type UnsupportedError struct{ error }
+
+func (e UnsupportedError) Unwrap() error { return e.error }
+
+// Convert writes f's tensors and NumPy arrays to path, one at a time. The new file is
+// no more readable than those it comes from.
 func (f *File) Convert(ctx context.Context, path string, c Conversion) (Converted, error) {
-	name, err := ByExtension(path)
-	done := Converted{Format: name}
+	to, err := formatToWrite(path)
 	if err != nil {
-		return done, err
+		return Converted{}, err
 	}
-	for _, u := range f.Unsupported {
-		if _, ok := under(u.Name, c.Key); ok {
-			done.Skipped = append(done.Skipped, u)
-		}
+	tensors, skipped, err := f.choose(c)
+	if err != nil {
+		return Converted{}, err
 	}
-	if err := f.Refuse(done.Skipped, ""); err != nil && !c.SkipUnsupported {
-		return done, err
+	if err := f.Prepare(ctx, tensors...); err != nil {
+		return Converted{}, err
 	}
-	from := copier{ctx: ctx, file: f, buf: make([]byte, copyBuffer), verified: map[*stored.Record]bool{}}
-	for _, r := range f.Headers {
-		if err := r.Verify(from.buf, ctx.Err); err != nil {
-			return done, f.blameRecord(r, err)
-		}
-	}
-	var outputs []stored.Output
-	for _, t := range f.Tensors {
-		rest, ok := under(t.Name, c.Key)
-		if !ok {
-			continue
-		}
-		o := stored.Output{Name: rest, Shape: t.Shape, DType: t.DType, Write: func(w io.Writer) error { return from.verifyAndCopy(w, t) }}
-		if c.DType != 0 && t.DType.IsFloat() {
-			o = o.As(c.DType)
-		}
-		written := o.DType
-		if name != Safetensors && npy.Widened(written) != written {
-			written = npy.Widened(written)
+	done := Converted{Format: to.name, Tensors: len(tensors), LeftAlone: f.LeftAlone(tensors), Skipped: skipped}
+	metadata := f.metadataToWrite()
+	from := f.newCopier(ctx)
+	outputs := make([]stored.Output, len(tensors))
+	for i, t := range tensors {
+		name, _ := under(t.Name, c.Key)
+		o := stored.Output{Name: name, Shape: t.Shape, DType: t.DType, Write: func(w io.Writer) error { return from.copy(w, t) }}
+		if to.widen != nil && to.widen(o.DType) != o.DType {
+			o = o.As(to.widen(o.DType))
 			done.Widened++
 		}
-		done.Bytes += t.Bytes() / t.DType.Size() * written.Size()
-		outputs = append(outputs, o)
+		if t.Quantized != nil {
+			metadata["quantized."+name] = t.Quantized.Type + text.Shape(t.Quantized.Shape)
+			done.Quantized++
+		}
+		size, _ := o.Bytes() // writing reports a shape that has none
+		done.Bytes += size
+		outputs[i] = o
 	}
-	if done.Tensors = len(outputs); done.Tensors == 0 && (c.Key != "" || f.Format == Pt || len(done.Skipped) > 0) {
-		return done, f.nothingUnder(c.Key)
+	err = write(path, outputs, metadata, c.Replace, f.restrictReaders)
+	return done, f.ExplainOverflow(ctx, tensors, cmp.Or(from.readErr, err))
+}
+
+// choose returns the tensors and arrays to write, and what is left out.
+func (f *File) choose(c Conversion) (tensors []*stored.Tensor, skipped []stored.Unsupported, err error) {
+	isOutside := func(name string) bool {
+		_, ok := under(name, c.Key)
+		return !ok
 	}
-	metadata := f.Metadata
-	if f.Format == Pt {
-		metadata = map[string]string{"format": "pt"} // the transformers library looks for it
+	unsupportedUnderKey := func(all []stored.Unsupported) []stored.Unsupported {
+		return slices.DeleteFunc(slices.Clone(all), func(u stored.Unsupported) bool { return isOutside(u.Name) })
 	}
-	err = Write(path, outputs, metadata, c.Replace)
-	return done, cmp.Or(from.failed, err)
+	skipped = unsupportedUnderKey(f.Unsupported)
+	if len(skipped) > 0 && !c.SkipUnsupported {
+		return nil, nil, UnsupportedError{f.Refuse(skipped, "")}
+	}
+	arrays, err := f.Arrays()
+	if err != nil {
+		if !c.SkipUnsupported {
+			return nil, nil, UnsupportedError{err}
+		}
+		arrays = &stored.Contents{Unsupported: []stored.Unsupported{{Name: c.Key, What: "the NumPy arrays that cannot be listed"}}}
+	}
+	// An array of strings or objects is no more a tensor than a list of them, so it stops nothing.
+	skipped = append(skipped, unsupportedUnderKey(arrays.Unsupported)...)
+	all := slices.Concat(f.Tensors, arrays.Tensors)
+	tensors = slices.DeleteFunc(slices.Clone(all), func(t *stored.Tensor) bool { return isOutside(t.Name) })
+	if len(tensors) == 0 && (c.Key != "" || f.isPyTorch || len(skipped) > 0) {
+		return nil, nil, f.nothingUnder(c.Key, all)
+	}
+	return tensors, skipped, nil
 }
 
 // under returns the part of a name below a key. The key must end where a part of
@@ -90,54 +116,49 @@ func under(name, key string) (rest string, ok bool) {
 	return strings.CutPrefix(rest, ".")
 }
 
-func (f *File) nothingUnder(key string) error {
-	if key == "" || len(f.Tensors) == 0 {
+func (f *File) nothingUnder(key string, all []*stored.Tensor) error {
+	if key == "" || len(all) == 0 {
 		return fmt.Errorf("%s has no tensors to write", f.Path)
 	}
 	var keys []string
-	for _, g := range f.Groups() {
-		keys = append(keys, g.Key)
+	for _, t := range all {
+		top, _, _ := strings.Cut(t.Name, ".")
+		keys = append(keys, top)
 	}
-	return fmt.Errorf("%s has no tensors under the key %q; its top-level keys are %s", f.Path, key, Some(keys))
+	slices.Sort(keys)
+	return fmt.Errorf("%s has no tensors under the key %q; its top-level keys are %s", f.Path, key, Some(slices.Compact(keys)))
 }
 
-// A copier streams tensors through one buffer until its context ends.
-type copier struct {
-	ctx      context.Context
-	file     *File
-	buf      []byte
-	verified map[*stored.Record]bool
-	failed   error // from reading, and so no fault of the writer's
-}
-
-func (c *copier) fail(t *stored.Tensor, err error) error {
-	c.failed = c.file.Blame(t, err)
-	return c.failed
-}
-
-func (c *copier) verifyAndCopy(w io.Writer, t *stored.Tensor) error {
-	if r := t.Record(); r.HasCRC && !c.verified[r] && !t.ChecksItself() {
-		if err := r.Verify(c.buf, c.ctx.Err); err != nil {
-			return c.fail(t, err)
-		}
-		c.verified[r] = true
+func (f *File) metadataToWrite() map[string]string {
+	metadata := map[string]string{}
+	if f.isPyTorch {
+		metadata["format"] = "pt" // the transformers library looks for it
 	}
-	return c.copy(w, t)
+	maps.Copy(metadata, f.Metadata)
+	return metadata
 }
 
-func (c *copier) copy(w io.Writer, t *stored.Tensor) error {
-	r := t.Reader()
-	for left := t.Bytes(); left > 0; left -= copyBuffer {
-		if err := c.ctx.Err(); err != nil {
-			return err
+// restrictReaders takes from a new file every permission of the group and of others
+// that one of f's files lacks.
+func (f *File) restrictReaders(out *os.File) error {
+	info, err := out.Stat()
+	if err != nil {
+		return err
+	}
+	mode := info.Mode().Perm()
+	for _, in := range f.files {
+		allowed := in.Info.Mode().Perm()
+		if groupOf(in.Info) != groupOf(info) {
+			// Someone in the group of one file may be among the others of the other.
+			both := allowed & (allowed >> 3) & 0o007
+			allowed = both<<3 | both
 		}
-		part := c.buf[:min(left, copyBuffer)]
-		if _, err := io.ReadFull(r, part); err != nil {
-			return c.fail(t, err)
-		}
-		if _, err := w.Write(part); err != nil {
-			return err
-		}
+		mode &= allowed | 0o700
+	}
+	if mode != info.Mode().Perm() {
+		_ = out.Chmod(mode) // some file systems have no modes
 	}
 	return nil
 }
+
+func groupOf(info fs.FileInfo) uint32 { return info.Sys().(*syscall.Stat_t).Gid }

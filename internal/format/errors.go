@@ -3,9 +3,12 @@ package format
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/berth/berth/internal/format/stored"
+	"github.com/berth/berth/internal/system/diskfile"
+	"github.com/berth/berth/internal/text/errtext"
 )
 
 // Blame adds the names of a tensor and its file to an error.
@@ -13,13 +16,23 @@ func (f *File) Blame(t *stored.Tensor, err error) error {
 	return fmt.Errorf("%s: tensor %q: %w", f.pathOf(t.Record()), t.Name, withRemedy(err))
 }
 
-func (f *File) blameRecord(r *stored.Record, err error) error {
+// BlameRecord is Blame for the first tensor that is read from r, or else for r itself.
+func (f *File) BlameRecord(r *stored.Record, err error) error {
+	if i := slices.IndexFunc(f.Tensors, func(t *stored.Tensor) bool { return t.Record() == r }); i >= 0 {
+		return f.Blame(f.Tensors[i], err)
+	}
 	return fmt.Errorf("%s: the record at byte %d: %w", f.pathOf(r), r.Offset, withRemedy(err))
 }
 
 func withRemedy(err error) error {
-	if errors.Is(err, stored.ErrChecksum) {
+	const reopen = "; open it again once it is written"
+	switch {
+	case errors.Is(err, stored.ErrChecksum):
 		return fmt.Errorf("%w; download or copy it again", err)
+	case errors.Is(err, diskfile.ErrShrunk):
+		return errtext.Newf(ErrTruncated, "%w"+reopen, err)
+	case errors.Is(err, diskfile.ErrChanged):
+		return fmt.Errorf("%w"+reopen, err)
 	}
 	return err
 }
@@ -37,29 +50,19 @@ func (f *File) Refuse(values []stored.Unsupported, remedy string) error {
 	if remedy != "" {
 		text += "; " + remedy
 	}
-	return Matching(errors.ErrUnsupported, text)
+	return errtext.Newf(errors.ErrUnsupported, "%s", text)
 }
-
-// Matching returns an error with its own text that matches kind.
-func Matching(kind error, text string) error { return &kindError{kind, text} }
-
-type kindError struct {
-	kind error
-	text string
-}
-
-func (e *kindError) Error() string { return e.text }
-func (e *kindError) Unwrap() error { return e.kind }
 
 // Some quotes the first few of a list of names.
-func Some(names []string) string {
-	const few = 4
+func Some(names []string) string { return quoteNames(names, 4) }
+
+func quoteNames(names []string, most int) string {
 	var quoted []string
-	for _, name := range names[:min(few, len(names))] {
+	for _, name := range names[:min(most, len(names))] {
 		quoted = append(quoted, fmt.Sprintf("%.100q", name))
 	}
-	if len(names) > few {
-		return fmt.Sprintf("%s and %d more", strings.Join(quoted, ", "), len(names)-few)
+	if len(names) > most {
+		return fmt.Sprintf("%s and %d more", strings.Join(quoted, ", "), len(names)-most)
 	}
 	return strings.Join(quoted, ", ")
 }

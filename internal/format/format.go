@@ -1,9 +1,10 @@
 // Package format opens tensor files by their content, and writes them. It knows
 // nothing of devices: tensors come out as readers and go in as writers.
 //
-// Each format has a package below this one, whose parser reads headers only and
-// describes the tensors in the terms of package stored. Errors here name the file
-// but no package.
+// Each format has a package below this one, and a row in the table in formats.go. Its
+// parser reads headers only, and describes the tensors in the terms of package stored.
+// The files of one model are joined here: folder.go decides what a folder holds.
+// Errors name the file but no package.
 package format
 
 import (
@@ -11,25 +12,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
-	"os"
 	"slices"
 	"strings"
-	"syscall"
+	"sync"
 
-	"github.com/berth/berth/internal/format/npy"
-	"github.com/berth/berth/internal/format/pt"
-	"github.com/berth/berth/internal/format/safetensors"
+	"github.com/berth/berth/internal/format/dcp"
 	"github.com/berth/berth/internal/format/stored"
-)
-
-// The names of the formats.
-const (
-	Npy         = "npy"
-	Npz         = "npz"
-	Safetensors = "safetensors"
-	Pt          = "pt"
+	"github.com/berth/berth/internal/system/diskfile"
+	"github.com/berth/berth/internal/text/errtext"
 )
 
 // ErrTruncated is matched by the error for a file that ends too early.
@@ -43,151 +34,33 @@ type File struct {
 	Format string
 	Ties   map[*stored.Tensor]*stored.Tensor // a tied tensor's first name
 
-	files []*os.File
+	files       []*diskfile.File
+	distributed *dcp.Checkpoint // or nil
+	isPyTorch   bool
+	options     Options
+
+	arrays struct {
+		once     sync.Once
+		contents *stored.Contents
+		err      error
+	}
 }
 
-// Open reads the headers of a tensor file, of an index of shards, or of the
-// model in a folder.
-func Open(path string) (*File, error) {
-	f, err := open(path, true)
-	if errors.Is(err, ErrTruncated) {
-		err = fmt.Errorf("%w; download or copy it again, or wait until it is written", err)
-	}
-	return f, withRemedy(err)
-}
-
-// open follows a folder or an index only if whole is set.
-func open(path string, whole bool) (*File, error) {
-	// Without O_NONBLOCK, opening a named pipe would wait for a writer.
-	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
-	if err != nil {
-		return nil, err
-	}
-	f, err := read(file, whole)
-	if err != nil || !slices.Contains(f.files, file) {
-		_ = file.Close() // only read
-	}
-	if err != nil {
-		return nil, err
-	}
-	f.Path = path
-	return f, nil
-}
-
-func read(file *os.File, whole bool) (*File, error) {
-	info, err := file.Stat()
-	if err != nil {
-		return nil, err
-	}
-	var f *File
-	switch {
-	case info.IsDir() && whole:
-		return openFolder(file)
-	case !info.Mode().IsRegular():
-		err = errors.New("not a regular file; tensors are read in place, so save a pipe's output to a file first")
-	default:
-		f, err = parse(file, info.Size())
-	}
-	if errors.Is(err, errIndex) && whole {
-		f, err = openIndex(file, info.Size())
-	} else if err == nil {
-		f.files = []*os.File{file}
-	}
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", file.Name(), err)
-	}
-	return f, nil
-}
-
-var errIndex = errors.New("a JSON file, not a shard")
-
-// parse reads the headers of one file.
-func parse(r io.ReaderAt, size int64) (*File, error) {
-	head, err := readHead(r, size)
-	if err != nil {
-		return nil, err
-	}
-	var c *stored.Contents
-	var name string
-	switch detect(head) {
-	case isSafetensors:
-		name = Safetensors
-		c, err = safetensors.Read(r, size)
-	case isNpy:
-		name = Npy
-		c, err = npy.Read(r, size)
-	case isLegacy:
-		name = Pt
-		c, err = pt.ReadLegacy(r, size)
-	case isZip:
-		name, c, err = parseZip(r, size)
-	case isJSON:
-		err = errIndex
-	case isLFSPointer:
-		err = errLFSPointer
-	case isWebPage:
-		err = errWebPage
-	case isUnknown:
-		err = explainUnknown(head)
-	}
-	if err != nil {
-		return nil, err
-	}
-	f := &File{Contents: *c, Format: name}
-	if f.sort(); name == Pt {
-		f.Ties = stored.Ties(f.Tensors)
-		err = f.checkExpansion(size)
-	}
-	return f, err
-}
-
-func parseZip(r io.ReaderAt, size int64) (name string, c *stored.Contents, err error) {
-	members, err := stored.ReadZip(r, size)
-	if err != nil {
-		return "", nil, err
-	}
-	var checksummed []*stored.Record
-	for _, m := range members {
-		if m.HasCRC {
-			checksummed = append(checksummed, m.Record)
-		}
-	}
-	has := func(suffix string) bool {
-		return slices.ContainsFunc(members, func(m stored.Member) bool { return strings.HasSuffix(m.Name, suffix) })
-	}
-	switch {
-	case pt.Folder(members) != "":
-		name = Pt
-		c, err = pt.ReadArchive(members, size)
-	case len(members) == 0 || slices.ContainsFunc(members, npy.IsArray):
-		name = Npz
-		c, err = npy.ReadArchive(members)
-	case has("/archive_format"), has("serialized_exported_program.json"):
-		err = errors.New("a program from torch.export, not a checkpoint; in Python, save torch.export.load(path).state_dict with torch.save")
-	default:
-		err = errors.New("a zip archive with neither a PyTorch checkpoint nor NumPy arrays at its top; unpack it first")
-	}
-	if err != nil {
-		return "", nil, err
-	}
-	c.Checksummed = checksummed
-	return name, c, nil
-}
-
-// sort orders the names. Of tensors with one name the last is kept, as Python's
-// dict would, and the others become Unsupported.
-func (f *File) sort() {
-	slices.SortStableFunc(f.Tensors, func(a, b *stored.Tensor) int { return strings.Compare(a.Name, b.Name) })
-	kept := f.Tensors[:0]
-	for i, t := range f.Tensors {
-		if i+1 < len(f.Tensors) && f.Tensors[i+1].Name == t.Name {
-			f.Unsupported = append(f.Unsupported, stored.Unsupported{Name: t.Name, What: "a tensor hidden by a later one of the same name"})
+// sortContents orders the names. Of tensors with one name the last is kept, as
+// Python's dict would, and the others become Unsupported.
+func sortContents(c *stored.Contents) {
+	slices.SortStableFunc(c.Tensors, func(a, b *stored.Tensor) int { return strings.Compare(a.Name, b.Name) })
+	kept := c.Tensors[:0]
+	for i, t := range c.Tensors {
+		if i+1 < len(c.Tensors) && c.Tensors[i+1].Name == t.Name {
+			const hidden = "a tensor hidden by a later one of the same name"
+			c.Unsupported = append(c.Unsupported, stored.Unsupported{Name: t.Name, What: hidden})
 		} else {
 			kept = append(kept, t)
 		}
 	}
-	f.Tensors = kept
-	slices.SortStableFunc(f.Unsupported, func(a, b stored.Unsupported) int { return strings.Compare(a.Name, b.Name) })
+	c.Tensors = kept
+	slices.SortStableFunc(c.Unsupported, func(a, b stored.Unsupported) int { return strings.Compare(a.Name, b.Name) })
 }
 
 // checkExpansion refuses views that make far more of a file than it holds. A
@@ -203,64 +76,127 @@ func (f *File) checkExpansion(size int64) error {
 		if f.Ties[t] != nil {
 			continue
 		}
-		if room -= t.Bytes(); room < 0 {
-			return fmt.Errorf("tensor %.100q of shape %v is too large: with it the views in this file of %d bytes expand past the limit of %d",
-				t.Name, t.Shape, size, limit)
+		room -= t.Bytes()
+		if room < 0 {
+			return fmt.Errorf("tensor %.100q of shape %v is too large: with it the views in this file of %d bytes "+
+				"expand past the limit of %d", t.Name, t.Shape, size, limit)
 		}
 	}
 	return nil
 }
 
-// Find returns the tensor with a name. The error for a name that is not in the
+// Arrays lists the NumPy arrays inside a PyTorch checkpoint, sorted by name. They are
+// not among f's Tensors, but Find knows their names.
+func (f *File) Arrays() (*stored.Contents, error) {
+	a := &f.arrays
+	a.once.Do(func() {
+		a.contents = new(stored.Contents)
+		if f.FindArrays != nil {
+			a.contents, a.err = f.FindArrays()
+		}
+		if a.err == nil {
+			a.err = f.options.apply(a.contents)
+		}
+		if a.err != nil {
+			a.contents = nil
+			a.err = fmt.Errorf("%s: its NumPy arrays cannot be listed: %w", f.Path, withRemedy(a.err))
+		}
+	})
+	return a.contents, a.err
+}
+
+// Find returns the tensor or array with a name. The error for a name that is not in the
 // file matches fs.ErrNotExist, and for one that cannot be represented
 // errors.ErrUnsupported.
 func (f *File) Find(name string) (*stored.Tensor, error) {
-	i, ok := f.search(name)
-	if ok {
-		return f.Tensors[i], nil
+	if t := findTensor(&f.Contents, name); t != nil {
+		return t, nil
 	}
-	if u := f.unsupported(name); u != nil {
+	if u := findUnsupported(&f.Contents, name); u != nil {
+		return nil, f.Refuse(u, "")
+	}
+	arrays, err := f.Arrays()
+	if err != nil {
+		return nil, errtext.Newf(fs.ErrNotExist, "there is no tensor %q in %w", name, err)
+	}
+	if t := findTensor(arrays, name); t != nil {
+		return t, nil
+	}
+	if u := findUnsupported(arrays, name); u != nil {
 		return nil, f.Refuse(u, "")
 	}
 	hint := "it has no tensors"
 	if len(f.Tensors) > 0 {
-		hint = fmt.Sprintf("the nearest name is %q", f.nearest(name, i))
+		hint = fmt.Sprintf("the nearest name is %q", f.nearest(name))
 	}
-	return nil, Matching(fs.ErrNotExist, fmt.Sprintf("%s has no tensor %q; %s", f.Path, name, hint))
+	return nil, errtext.Newf(fs.ErrNotExist, "%s has no tensor %q; %s", f.Path, name, hint)
 }
 
-func (f *File) search(name string) (int, bool) {
-	return slices.BinarySearchFunc(f.Tensors, name, func(t *stored.Tensor, name string) int { return strings.Compare(t.Name, name) })
+func searchTensors(tensors []*stored.Tensor, name string) (int, bool) {
+	return slices.BinarySearchFunc(tensors, name, func(t *stored.Tensor, name string) int { return strings.Compare(t.Name, name) })
 }
 
-// unsupported returns the one value of that name in f.Unsupported, or nil.
-func (f *File) unsupported(name string) []stored.Unsupported {
-	i, ok := slices.BinarySearchFunc(f.Unsupported, name, func(u stored.Unsupported, name string) int { return strings.Compare(u.Name, name) })
-	if !ok {
-		return nil
+// findTensor returns the tensor of that name in sorted contents, or nil.
+func findTensor(c *stored.Contents, name string) *stored.Tensor {
+	if i, ok := searchTensors(c.Tensors, name); ok {
+		return c.Tensors[i]
 	}
-	return f.Unsupported[i : i+1]
+	return nil
 }
 
-// nearest prefers a name that lacks only a prefix, else the one at index i.
-func (f *File) nearest(name string, i int) string {
+// findUnsupported returns the one value of that name in sorted contents, or nil.
+func findUnsupported(c *stored.Contents, name string) []stored.Unsupported {
+	compare := func(u stored.Unsupported, name string) int { return strings.Compare(u.Name, name) }
+	if i, ok := slices.BinarySearchFunc(c.Unsupported, name, compare); ok {
+		return c.Unsupported[i : i+1]
+	}
+	return nil
+}
+
+// nearest prefers a name that lacks only a prefix, else the next in order.
+func (f *File) nearest(name string) string {
 	for _, t := range f.Tensors {
 		if rest, ok := strings.CutSuffix(t.Name, name); ok && strings.HasSuffix(rest, ".") {
 			return t.Name
 		}
 	}
+	i, _ := searchTensors(f.Tensors, name)
 	return f.Tensors[min(i, len(f.Tensors)-1)].Name
+}
+
+// Prepare comes before the reading of tensors. It checks the headers that opening the
+// file did not, and reads those of the tensors' shards, several at a time.
+func (f *File) Prepare(ctx context.Context, tensors ...*stored.Tensor) error {
+	for _, r := range f.Headers {
+		if err := r.VerifyOnce(ctx); err != nil {
+			return f.BlameRecord(r, err)
+		}
+	}
+	if f.distributed == nil {
+		return nil
+	}
+	return Parallel(ctx, len(tensors), DiskWorkers, func() func(int) error {
+		return func(i int) error {
+			if _, err := tensors[i].Source().Extents(); err != nil {
+				return f.Blame(tensors[i], err)
+			}
+			return nil
+		}
+	})
 }
 
 // Verify reads all the data that has a checksum, and returns how many it checked.
 func (f *File) Verify(ctx context.Context) (int, error) {
-	buf := make([]byte, copyBuffer)
+	if f.distributed != nil {
+		n, err := f.distributed.Verify(ctx)
+		if err != nil {
+			err = fmt.Errorf("%s: %w", f.Path, withRemedy(err))
+		}
+		return n, err
+	}
 	for i, r := range f.Checksummed {
-		if err := r.Verify(buf, ctx.Err); err != nil {
-			if j := slices.IndexFunc(f.Tensors, func(t *stored.Tensor) bool { return t.Record() == r }); j >= 0 {
-				return i, f.Blame(f.Tensors[j], err)
-			}
-			return i, f.blameRecord(r, err)
+		if err := r.Verify(ctx); err != nil {
+			return i, f.BlameRecord(r, err)
 		}
 	}
 	return len(f.Checksummed), nil
@@ -268,20 +204,26 @@ func (f *File) Verify(ctx context.Context) (int, error) {
 
 // CompareStored orders tensors as they lie in the files.
 func (f *File) CompareStored(a, b *stored.Tensor) int {
-	if a.Record().File != b.Record().File {
-		return strings.Compare(f.pathOf(a.Record()), f.pathOf(b.Record()))
+	if order := strings.Compare(f.pathOf(a.Record()), f.pathOf(b.Record())); order != 0 {
+		return order
 	}
 	x, _ := a.Position()
 	y, _ := b.Position()
 	return cmp.Compare(x, y)
 }
 
+// pathOf returns the path of the file that holds r, which may be nil.
 func (f *File) pathOf(r *stored.Record) string {
-	if file, ok := r.File.(*os.File); ok {
-		return file.Name()
+	if r != nil {
+		if file, ok := r.File.(*diskfile.File); ok {
+			return file.Name()
+		}
 	}
 	return f.Path
 }
+
+// IsRemote reports whether f lies on a network file system.
+func (f *File) IsRemote() bool { return len(f.files) > 0 && f.files[0].IsRemote() }
 
 // Close closes every file that f reads from.
 func (f *File) Close() error {

@@ -117,7 +117,7 @@ func TestForgivingHeaders(t *testing.T) {
 		"a length like a brace":  safetensorsFile(fmt.Sprintf("%-123s", `{"":{"dtype":"U8","shape":[2],"data_offsets":[0,2]}}`), "ab"),
 	} {
 		f, err := parseString(data)
-		if err != nil || string(must(io.ReadAll(f.Tensors[0].Reader()))) != "ab" {
+		if err != nil || string(must(io.ReadAll(f.Tensors[0].Reader(t.Context())))) != "ab" {
 			t.Errorf("%s: %v", what, err)
 		}
 	}
@@ -207,6 +207,7 @@ func TestShards(t *testing.T) {
 	}{
 		"CRLF and blank lines": {replace("\n", "\r\n\r\n"), ""},
 		"a BOM":                {edit(index, func(s string) string { return "\ufeff\r\n" + s }), ""},
+		"UTF-16":               {edit(index, utf16File), ""},
 		"many blank lines":     {edit(index, func(s string) string { return strings.Repeat("\n", 999) + s }), ""},
 		"no index":             {func(dir string) { check(os.Remove(dir + index)) }, ""},
 		"links": {func(dir string) {
@@ -287,8 +288,9 @@ func TestLargeFilesOpenByTheirHeaders(t *testing.T) {
 		}
 		for _, x := range f.Tensors {
 			tail := make([]byte, 4)
-			check(x.ReadAt(tail, x.Bytes()-4))
-			if at, _ := x.Position(); string(tail) != "tail" || f.Format == Npz && at%64 != 0 {
+			extent := must(x.Extents())[0]
+			check(extent.Record.ReadAt(tail, extent.Offset+extent.Size-4))
+			if at, _ := x.Position(); string(tail) != "tail" || f.Format == "npz" && at%64 != 0 {
 				t.Errorf("%s: %s lies at %d and ends in %q", name, x.Name, at, tail)
 			}
 		}

@@ -5,26 +5,36 @@ import (
 	"encoding/json"
 	"io"
 	"math/rand/v2"
+	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
+	"github.com/berth/berth/internal/format/dcp"
 	"github.com/berth/berth/internal/format/safetensors"
 	"github.com/berth/berth/internal/testenv"
+	"github.com/berth/berth/internal/text/textfile"
 )
 
 // readAll checks that whatever opens can be read without a panic, and to its size.
 func readAll(t *testing.T, data string) {
 	_ = CheckComplete(strings.NewReader(data), int64(len(data)))
-	f, err := parseString(data)
-	if err != nil {
-		return
+	if f, err := parseString(data); err == nil {
+		readTensors(t, f)
 	}
-	for _, x := range f.Tensors[:min(len(f.Tensors), 50)] {
+}
+
+func readTensors(t *testing.T, f *File) {
+	tensors := f.Tensors[:min(len(f.Tensors), 50)]
+	if arrays, err := f.Arrays(); err == nil {
+		tensors = slices.Concat(tensors, arrays.Tensors[:min(len(arrays.Tensors), 50)])
+	}
+	for _, x := range tensors {
 		if x.Bytes() > 1<<20 {
 			continue
 		}
-		if n, err := io.Copy(io.Discard, x.Reader()); n != x.Bytes() && (err == nil || !x.Record().Deflated) {
-			t.Fatalf("%q gave %d of %d bytes: %v", x.Name, n, x.Bytes(), err)
+		if n, err := io.Copy(io.Discard, x.Reader(t.Context())); n != x.Bytes() && err == nil {
+			t.Fatalf("%q gave %d of %d bytes", x.Name, n, x.Bytes())
 		}
 	}
 	f.Groups()
@@ -73,7 +83,7 @@ func FuzzIndex(f *testing.F) {
 	f.Add(`{"metadata": {"total_size": 1}, "weight_map": {"a": "b"}}`)
 	f.Fuzz(func(t *testing.T, data string) {
 		err := safetensors.ReadIndex(strings.NewReader(data), int64(len(data)), func(_, _ string) error { return nil })
-		if err == nil && !json.Valid([]byte(strings.TrimPrefix(data, "\ufeff"))) {
+		if err == nil && !json.Valid(must(io.ReadAll(textfile.NewReader(strings.NewReader(data))))) {
 			t.Fatal("malformed JSON was accepted")
 		}
 	})
@@ -86,7 +96,7 @@ func TestDamagedSamples(t *testing.T) {
 		rounds = 20_000
 	}
 	rng := rand.New(rand.NewPCG(1, 2))
-	for _, name := range []string{"views.pt", "extras.pt", "legacy.pth", "deflated.npz", "v2-fortran-float16.npy", "mixed.safetensors"} {
+	for _, name := range []string{"views.pt", "extras.pt", "legacy.pth", "deflated.npz", "v2-fortran-float16.npy", "mixed.safetensors", "../models/v3.gguf"} {
 		whole := sample(name)
 		for range rounds {
 			data := []byte(whole)
@@ -97,4 +107,37 @@ func TestDamagedSamples(t *testing.T) {
 			readAll(t, string(data))
 		}
 	}
+}
+
+func FuzzGGUF(f *testing.F) { fuzzFiles(f, "../models/v3.gguf") }
+
+func FuzzPipelineIndex(f *testing.F) {
+	f.Add(`{"_class_name": "P", "unet": ["diffusers", "UNet"], "checker": [null, null]}`)
+	f.Fuzz(func(t *testing.T, data string) {
+		classes, _ := parsePipelineIndex(strings.NewReader(data))
+		for name := range classes {
+			if !filepath.IsLocal(name) {
+				t.Fatalf("%q was accepted", name)
+			}
+		}
+	})
+}
+
+// FuzzDistributed changes the metadata alone.
+func FuzzDistributed(f *testing.F) {
+	f.Add(sample("../models/step-200/.metadata"))
+	shards := strings.NewReader(sample("../models/step-200/__0_0.distcp"))
+	f.Fuzz(func(t *testing.T, data string) {
+		metadata, err := dcp.ReadMetadata(strings.NewReader(data), int64(len(data)))
+		if err != nil {
+			return
+		}
+		checkpoint := &dcp.Checkpoint{Metadata: metadata, Files: map[string]io.ReaderAt{}}
+		for name := range metadata.Lengths() {
+			checkpoint.Files[name] = shards
+		}
+		if contents, err := checkpoint.Contents(); err == nil {
+			readTensors(t, &File{Contents: *contents, distributed: checkpoint})
+		}
+	})
 }

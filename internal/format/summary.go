@@ -6,38 +6,26 @@ import (
 	"crypto/sha256"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/berth/berth/internal/format/stored"
-	"github.com/berth/berth/internal/memory/dtype"
 )
 
-// Digests returns the SHA-256 of the elements of each of f.Tensors.
-func (f *File) Digests(ctx context.Context) ([][sha256.Size]byte, error) {
-	sums := make([][sha256.Size]byte, len(f.Tensors))
-	var reordering sync.Mutex // each holds a whole tensor
-	err := Parallel(ctx, len(f.Tensors), func() func(int) error {
-		from, h := copier{ctx: ctx, file: f, buf: make([]byte, copyBuffer)}, sha256.New()
-		return func(i int) error {
-			t := f.Tensors[i]
-			if f.Ties[t] != nil {
-				return nil
-			}
-			if t.Reordered() {
-				reordering.Lock()
-				defer reordering.Unlock()
-			}
-			h.Reset()
-			if err := from.copy(h, t); err != nil {
-				return err
-			}
-			h.Sum(sums[i][:0])
+// Digests returns the SHA-256 of the elements of each of tensors, which are f's
+// Tensors or its arrays.
+func (f *File) Digests(ctx context.Context, tensors []*stored.Tensor) ([][sha256.Size]byte, error) {
+	sums := make([][sha256.Size]byte, len(tensors))
+	err := f.eachTensor(ctx, tensors, func(i int, from *copier) error {
+		if f.Ties[tensors[i]] != nil {
 			return nil
 		}
+		h := sha256.New()
+		err := from.copy(h, tensors[i])
+		h.Sum(sums[i][:0])
+		return err
 	})
-	for i, t := range f.Tensors {
+	for i, t := range tensors {
 		if first := f.Ties[t]; first != nil {
-			j, _ := f.search(first.Name)
+			j, _ := searchTensors(tensors, first.Name)
 			sums[i] = sums[j]
 		}
 	}
@@ -50,8 +38,8 @@ type Group struct {
 	Tensors  int
 	Elements int64
 	Bytes    int64
-	DTypes   []dtype.DType // in order of appearance
-	Shape    []int         // of the last tensor
+	Types    []string // in order of appearance
+	Shape    []int    // of the last tensor
 }
 
 // Groups sums up the tensors by the first part of their names, in order of key.
@@ -70,7 +58,8 @@ func (f *File) Groups() []Group {
 		key, _, _ := strings.Cut(t.Name, ".")
 		i, ok := index[key]
 		if !ok {
-			i, index[key] = len(groups), len(groups)
+			i = len(groups)
+			index[key] = i
 			groups = append(groups, Group{Key: key})
 		}
 		u := use{i, cmp.Or(f.Ties[t], t)}
@@ -91,14 +80,14 @@ func (f *File) Total() (g Group) {
 	return g
 }
 
-func (g *Group) add(t *stored.Tensor, weigh bool) {
+func (g *Group) add(t *stored.Tensor, countsInTotals bool) {
 	g.Tensors++
-	g.Shape = t.Shape
-	if weigh {
+	g.Shape = t.ValueShape()
+	if countsInTotals {
 		g.Bytes += t.Bytes()
-		g.Elements += t.Bytes() / t.DType.Size()
+		g.Elements += t.Elements()
 	}
-	if !slices.Contains(g.DTypes, t.DType) {
-		g.DTypes = append(g.DTypes, t.DType)
+	if !slices.Contains(g.Types, t.TypeName()) {
+		g.Types = append(g.Types, t.TypeName())
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 
 	"github.com/berth/berth/internal/format/stored"
@@ -21,6 +22,9 @@ const Magic = "\x93NUMPY"
 
 // maxHeader is a hundred times what numpy.load accepts by default.
 const maxHeader = 1 << 20
+
+// maxExplained bounds what is read of an array to learn whether its header is damaged.
+const maxExplained = 64 << 20
 
 // codes holds NumPy's name for each element type that it has.
 var codes = [...]string{
@@ -36,6 +40,8 @@ func (e notNumbers) Error() string {
 	return "it holds " + string(e) + ", which a tensor cannot represent"
 }
 
+func (notNumbers) Is(target error) bool { return target == errors.ErrUnsupported }
+
 // Read parses a .npy file. Its one tensor is named "".
 func Read(r io.ReaderAt, size int64) (*stored.Contents, error) {
 	room := maxHeader
@@ -46,26 +52,34 @@ func Read(r io.ReaderAt, size int64) (*stored.Contents, error) {
 	return &stored.Contents{Tensors: []*stored.Tensor{t}}, nil
 }
 
-// IsArray reports whether a member of a zip archive is named as a .npz file's are.
+// IsArchive reports whether the members of a zip archive are those of a .npz file.
+func IsArchive(members []stored.Member) bool {
+	return len(members) == 0 || slices.ContainsFunc(members, isArray)
+}
+
+// isArray reports whether a member of a zip archive is named as a .npz file's are.
 // macOS adds members with the attributes of the others.
-func IsArray(m stored.Member) bool {
+func isArray(m stored.Member) bool {
 	return strings.HasSuffix(m.Name, ".npy") && (!strings.HasPrefix(m.Name, "__MACOSX/") || !strings.Contains(m.Name, "/._"))
 }
 
 // ReadArchive parses the members of a .npz file.
-func ReadArchive(members []stored.Member) (*stored.Contents, error) {
+func ReadArchive(members []stored.Member, _ int64) (*stored.Contents, error) {
 	c := new(stored.Contents)
 	room := 16*maxHeader + 1024*len(members) // long headers deflate to almost nothing
 	for _, m := range members {
 		name := strings.TrimSuffix(m.Name, ".npy")
 		t, err := readArray(m.Record, &room)
+		if err != nil && m.Size <= maxExplained {
+			err = m.Explain(err) // damage can also look like an unknown type
+		}
 		var what notNumbers
 		switch {
-		case errors.Is(err, errNoMagic) && !IsArray(m): // as in NumPy, another name may hold an array too
+		case errors.Is(err, errNoMagic) && !isArray(m): // as in NumPy, another name may hold an array too
 		case errors.As(err, &what):
 			c.Unsupported = append(c.Unsupported, stored.Unsupported{Name: name, What: string(what)})
 		case err != nil:
-			return nil, fmt.Errorf("array %.100q: %w", name, m.Explain(err))
+			return nil, fmt.Errorf("array %.100q: %w", name, err)
 		default:
 			t.Name = name
 			c.Tensors = append(c.Tensors, t)
@@ -85,7 +99,8 @@ func readArray(record *stored.Record, room *int) (*stored.Tensor, error) {
 	if err != nil {
 		return nil, err
 	}
-	if *room -= len(text); *room < 0 {
+	*room -= len(text)
+	if *room < 0 {
 		return nil, errors.New("the headers up to it are too large")
 	}
 	h, err := parseHeader(text)
@@ -93,8 +108,12 @@ func readArray(record *stored.Record, room *int) (*stored.Tensor, error) {
 		return nil, fmt.Errorf("malformed .npy header: %w", err)
 	}
 	t := &stored.Tensor{Shape: h.shape}
-	if t.DType, t.Fix, err = elementType(h.descr); err != nil {
-		return nil, err
+	descr, ok := h.descr.(string)
+	if !ok {
+		return nil, notNumbers("an array of structured records")
+	}
+	if what := SetType(t, descr); what != "" {
+		return nil, notNumbers(what)
 	}
 	n, err := dtype.Bytes(t.DType, t.Shape)
 	if err != nil {
@@ -104,10 +123,8 @@ func readArray(record *stored.Record, room *int) (*stored.Tensor, error) {
 		return nil, stored.Truncated("the header promises %d bytes of data, and %d follow it", n, record.Size-start)
 	}
 	var strides []int
-	if step := 1; h.fortran {
-		for _, n := range h.shape {
-			strides, step = append(strides, step), step*n
-		}
+	if h.fortran {
+		strides = stored.FortranStrides(h.shape)
 	}
 	return t, t.Bind(record, start, strides)
 }
@@ -118,13 +135,15 @@ var errNoMagic = errors.New("not a .npy file")
 func readHeader(r io.Reader) (string, int64, error) {
 	var b [12]byte // the shortest literal is longer than the two bytes that version 1 does not use
 	got, err := io.ReadFull(r, b[:])
-	if got = min(got, len(Magic)); string(b[:got]) != Magic[:got] || errors.Is(err, io.EOF) {
+	got = min(got, len(Magic))
+	if string(b[:got]) != Magic[:got] || errors.Is(err, io.EOF) {
 		return "", 0, errNoMagic
 	}
 	if err != nil {
 		return "", 0, cutHeader(err)
 	}
-	start, n := 12, int(binary.LittleEndian.Uint32(b[8:]))
+	start := 12
+	n := int(binary.LittleEndian.Uint32(b[8:]))
 	switch version := b[6]; version {
 	case 1:
 		start, n = 10, n&0xffff
@@ -149,35 +168,37 @@ func cutHeader(err error) error {
 	return err
 }
 
-func elementType(descr any) (dtype.DType, stored.Fix, error) {
-	s, ok := descr.(string)
-	if !ok {
-		return 0, 0, notNumbers("an array of structured records")
-	}
-	code := strings.TrimLeft(s, "<>|=")
-	if code == "?" {
+// SetType gives t the element type that NumPy describes with a string such as "<f4".
+// If that is not a type of numbers, it returns what the array is instead.
+func SetType(t *stored.Tensor, descr string) (what string) {
+	code := strings.TrimLeft(descr, "<>|=")
+	switch code {
+	case "?":
 		code = "b1"
+	case "V1", "f1": // NumPy saves the types of ml_dtypes, which JAX uses, without their names
+		code, t.Untyped = "u1", true
+	case "V2":
+		code, t.Untyped = "u2", true
 	}
-	for d, c := range codes {
-		if d := dtype.DType(d); c != "" && c == code {
-			if s[0] == '>' && d.Size() > 1 {
-				return d, stored.BigEndian, nil
-			}
-			return d, 0, nil
+	if i := slices.Index(codes[:], code); i > 0 && code != "" {
+		t.DType = dtype.DType(i)
+		if descr[0] == '>' && t.DType.Size() > 1 {
+			t.Fix = stored.BigEndian
 		}
+		return ""
 	}
-	what := "an unknown type"
+	what = "an unknown type"
 	switch code[:min(1, len(code))] {
 	case "O":
-		return 0, 0, notNumbers("an array of pickled Python objects")
+		return "an array of pickled Python objects"
 	case "S", "U", "a":
 		what = "strings"
 	case "M", "m":
 		what = "dates or durations"
 	case "V":
-		what = "untyped bytes, as NumPy saves bfloat16 and float8"
+		what = "records or untyped bytes"
 	case "f", "c":
 		what = "floats of a width that PyTorch lacks"
 	}
-	return 0, 0, notNumbers(fmt.Sprintf("an array of %s (%.20q)", what, s))
+	return fmt.Sprintf("an array of %s (%.20q)", what, descr)
 }

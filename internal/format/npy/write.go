@@ -23,14 +23,21 @@ func Widened(d dtype.DType) dtype.DType {
 		return d
 	case d == dtype.Complex32:
 		return dtype.Complex64
-	case d.IsFloat():
+	case d.IsFloat(), d == dtype.Float4E2M1FNX2:
 		return dtype.Float32
 	}
 	return d
 }
 
-// Write writes one tensor as a .npy file.
-func Write(w io.Writer, o stored.Output) error {
+// Write writes the one tensor of outputs as a .npy file, which has no metadata.
+func Write(w io.Writer, outputs []stored.Output, _ map[string]string) error {
+	if len(outputs) != 1 {
+		return fmt.Errorf("a .npy file holds one tensor, not %d; choose one, or write .npz", len(outputs))
+	}
+	return writeArray(w, outputs[0])
+}
+
+func writeArray(w io.Writer, o stored.Output) error {
 	o = o.As(Widened(o.DType))
 	header, err := encodeHeader(o)
 	if err != nil {
@@ -61,7 +68,8 @@ func encodeHeader(o stored.Output) ([]byte, error) {
 	if len(dims) == 1 {
 		shape += ","
 	}
-	b := fmt.Appendf([]byte(Magic), "\x01\x00..{'descr': '%s%s', 'fortran_order': False, 'shape': (%s), }", order, codes[o.DType], shape)
+	b := []byte(Magic + "\x01\x00..") // the version, and room for the length
+	b = fmt.Appendf(b, "{'descr': '%s%s', 'fortran_order': False, 'shape': (%s), }", order, codes[o.DType], shape)
 	for (len(b)+1)%alignment != 0 {
 		b = append(b, ' ')
 	}
@@ -72,7 +80,7 @@ func encodeHeader(o stored.Output) ([]byte, error) {
 
 // WriteArchive writes tensors as an uncompressed .npz file. Their data is
 // aligned in the file, so that it can be mapped.
-func WriteArchive(w io.Writer, outputs []stored.Output) error {
+func WriteArchive(w io.Writer, outputs []stored.Output, _ map[string]string) error {
 	for _, o := range outputs {
 		if _, err := encodeHeader(o.As(Widened(o.DType))); err != nil {
 			return err
@@ -85,7 +93,8 @@ func WriteArchive(w io.Writer, outputs []stored.Output) error {
 	z := zip.NewWriter(w)
 	var offset int64 // of the next member
 	for _, o := range outputs {
-		h := &zip.FileHeader{Name: o.Name + ".npy", Method: zip.Store, ModifiedDate: epoch} // Modified adds a field that would shift the data
+		// Setting Modified would add a field that shifts the data.
+		h := &zip.FileHeader{Name: o.Name + ".npy", Method: zip.Store, ModifiedDate: epoch}
 		offset += int64(localHeader + len(h.Name) + 6)
 		pad := -offset & (alignment - 1)
 		for _, field := range []uint16{paddingID, uint16(2 + pad), alignment} {
@@ -97,7 +106,7 @@ func WriteArchive(w io.Writer, outputs []stored.Output) error {
 			return err
 		}
 		c := stored.Counter{W: member}
-		if err := Write(&c, o); err != nil {
+		if err := writeArray(&c, o); err != nil {
 			return err
 		}
 		offset += pad + c.N + descriptorSize(c.N)

@@ -27,7 +27,7 @@ type Options struct {
 
 	// Call may supply the result of calling a global. If Call is nil or returns
 	// nil, the result is an *Object. Later changes to a supplied value (items,
-	// state) are dropped unless it has one of this package's types.
+	// state) are dropped unless it has one of this package's types, or is [Stateful].
 	Call func(fn Global, args []any) (any, error)
 
 	// Wanted, if not nil, says which of the hooks' values the caller is looking
@@ -101,7 +101,8 @@ func (m *machine) overBudget() bool {
 	stack := slotCost * int64(len(m.stack))
 	if m.budget < stack && m.Raise != nil {
 		raised := m.Raise()
-		m.budget, m.MaxMemory = m.budget+raised-m.MaxMemory, raised
+		m.budget += raised - m.MaxMemory
+		m.MaxMemory = raised
 	}
 	return m.budget < stack
 }
@@ -179,8 +180,11 @@ func (m *machine) apply(in []any) (any, error) {
 	case opAppend, opAppends, opAddItems:
 		return appendItems(in[0], in[1:]), nil
 	case opBuild:
-		if o, ok := in[0].(*Object); ok {
-			o.State = in[1]
+		switch target := in[0].(type) {
+		case *Object:
+			target.State = in[1]
+		case Stateful:
+			target.SetState(in[1])
 		}
 		return in[0], nil
 	case opGlobal:
@@ -212,7 +216,8 @@ func (m *machine) apply(in []any) (any, error) {
 		if m.Persistent == nil {
 			return nil, errors.New("it refers to data outside itself")
 		}
-		if m.budget -= objectCost; m.op == opPersID {
+		m.budget -= objectCost
+		if m.op == opPersID {
 			return m.Persistent(string(m.text))
 		}
 		return m.Persistent(in[0])

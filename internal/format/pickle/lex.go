@@ -41,6 +41,7 @@ type token struct {
 	text    []byte // valid until the next token
 	module  string // the first line of opGlobal and opInst
 	skipped bool   // text was longer than MaxText
+	offset  int64  // of skipped text, or -1 for a line
 }
 
 // A lexer splits a pickle into tokens in constant memory.
@@ -139,7 +140,7 @@ func (l *lexer) counted(width int) error {
 		return fmt.Errorf("a string claims %d bytes", l.n)
 	}
 	n := int64(l.n)
-	l.text, l.skipped = nil, true
+	l.text, l.skipped, l.offset = nil, true, l.pos
 	l.pos += n
 	if s, ok := l.src.(io.Seeker); ok {
 		// A seek past the end shows at the next opcode. A pipe cannot seek at all.
@@ -160,7 +161,7 @@ func (l *lexer) line() error {
 		l.n += uint64(len(b))
 		switch {
 		case errors.Is(err, bufio.ErrBufferFull):
-			l.skipped = true
+			l.skipped, l.offset = true, -1
 		case err != nil:
 			return err
 		case l.skipped:
@@ -188,7 +189,8 @@ type Survey struct {
 // It may read past that end. If r ends first, the error matches
 // io.ErrUnexpectedEOF.
 func Scan(r io.Reader) (*Survey, error) {
-	s, l := new(Survey), newLexer(r)
+	s := new(Survey)
+	l := newLexer(r)
 	for {
 		if err := l.next(); err != nil {
 			return nil, l.fail(err)

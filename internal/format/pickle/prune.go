@@ -39,12 +39,14 @@ func (m *machine) prune() {
 		return
 	}
 	start := m.marks[len(m.marks)-1]
-	n, spent := len(m.stack)-start.height, m.MaxMemory-m.budget-start.spent
+	n := len(m.stack) - start.height
+	spent := m.MaxMemory - m.budget - start.spent
 	if m.pins != start.pins || spent+slotCost*int64(n) < minPruned {
 		return
 	}
 	clear(m.stack[start.height:])
-	m.stack, m.budget = m.stack[:start.height], m.budget+spent
+	m.stack = m.stack[:start.height]
+	m.budget += spent
 	if m.op == opSetItems {
 		m.stack = append(m.stack, nil, Gap{n / 2})
 	} else {

@@ -13,7 +13,7 @@ import (
 // scalar returns the value of a token that stands for a number or a string.
 func (t *token) scalar() (any, error) {
 	if t.skipped {
-		return Blob{Len: int64(t.n)}, nil
+		return Blob{Offset: t.offset, Len: int64(t.n)}, nil
 	}
 	switch t.op {
 	case opBinInt1, opBinInt2:
@@ -83,20 +83,23 @@ func narrow(n *big.Int) any {
 
 // unquote decodes the repr of a Python 2 string.
 func unquote(s string) (any, error) {
-	if len(s) < 2 || s[0] != s[len(s)-1] || s[0] != '\'' && s[0] != '"' {
+	isQuoted := len(s) >= 2 && s[0] == s[len(s)-1] && (s[0] == '\'' || s[0] == '"')
+	if !isQuoted {
 		return nil, errors.New("a string lacks its quotes")
 	}
 	var out []byte
 	for quote, rest := s[0], s[1:len(s)-1]; rest != ""; {
 		if rest[0] != '\\' {
-			out, rest = append(out, rest[0]), rest[1:]
+			out = append(out, rest[0])
+			rest = rest[1:]
 			continue
 		}
 		r, _, tail, err := strconv.UnquoteChar(rest, quote)
 		if err != nil {
 			return nil, errors.New("malformed escape in a string")
 		}
-		out, rest = append(out, byte(r)), tail
+		out = append(out, byte(r))
+		rest = tail
 	}
 	return string(out), nil
 }
@@ -113,7 +116,8 @@ func rawUnicode(b []byte) string {
 			}
 			if end <= len(b) {
 				if n, err := strconv.ParseUint(string(b[i+2:end]), 16, 31); err == nil {
-					r, i = rune(n), end-1
+					r = rune(n)
+					i = end - 1
 				}
 			}
 		}

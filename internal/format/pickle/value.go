@@ -17,7 +17,13 @@ type Bytes string
 
 // Blob stands for a string, bytes value or integer longer than [MaxText] bytes.
 // Its content is skipped: in a checkpoint it is a NumPy array or source code.
-type Blob struct{ Len int64 }
+type Blob struct {
+	Offset int64 // of the content in the pickle; -1 if it is written with escapes
+	Len    int64
+}
+
+// A Stateful is a value from a hook that takes the state which a pickle sets on it.
+type Stateful interface{ SetState(state any) }
 
 // A Gap stands for items of a list that were dropped under [Options.Wanted], or,
 // as the value of a pair, for pairs of a dictionary.

@@ -68,7 +68,8 @@ func repr(v any, room *int) (string, bool) {
 	case *big.Int:
 		*room -= v.BitLen() / 3
 	}
-	if *room -= 4; *room < 0 {
+	*room -= 4
+	if *room < 0 {
 		return "", false
 	}
 	switch v := v.(type) {

@@ -31,7 +31,8 @@ func legacyStarts() [][]byte {
 // head must be 32 bytes or more, or else the whole file, which may be cut.
 func IsLegacy(head []byte) bool {
 	for _, start := range legacyStarts() {
-		if bytes.HasPrefix(head, start) || len(head) > 1 && bytes.HasPrefix(start, head) {
+		isCutInside := len(head) > 1 && bytes.HasPrefix(start, head)
+		if bytes.HasPrefix(head, start) || isCutInside {
 			return true
 		}
 	}
@@ -58,11 +59,13 @@ func ReadLegacy(r io.ReaderAt, size int64) (*stored.Contents, error) {
 	sizes := map[string]int64{} // of an element
 	b := builder{find: func(s storageID) (*stored.Record, error) {
 		if storages[s.key] == nil {
-			storages[s.key], sizes[s.key] = &stored.Record{File: r, Size: s.bytes}, s.elementSize
+			storages[s.key] = &stored.Record{File: r, Size: s.bytes}
+			sizes[s.key] = s.elementSize
 		}
 		return storages[s.key], nil
 	}}
-	c, err := b.read(from(3), surveys[3], size)
+	b.pickle = &stored.Record{File: r, Offset: starts[3], Size: surveys[3].Len}
+	c, err := b.read(surveys[3], size)
 	if err != nil {
 		return nil, err
 	}
@@ -78,7 +81,8 @@ func ReadLegacy(r io.ReaderAt, size int64) (*stored.Contents, error) {
 		if record == nil || record.Offset != 0 {
 			return nil, fmt.Errorf("corrupt: storage %.40q is unused or listed twice", key)
 		}
-		if record.Offset = at + 8; record.Size > size-record.Offset {
+		record.Offset = at + 8
+		if record.Size > size-record.Offset {
 			return nil, stored.Truncated("a storage of %d bytes starts at byte %d of %d", record.Size, record.Offset, size)
 		}
 		var count [8]byte

@@ -28,8 +28,8 @@ const maxDepth = 1000
 type mark uint8
 
 const (
-	open   mark = iota + 1 // being searched
-	barren                 // searched, and leads to no tensor
+	inProgress mark = iota + 1 // being searched
+	noTensors                  // searched, and leads to no tensor
 )
 
 // A span is the names with numbers in (from, to].
@@ -37,6 +37,7 @@ type span struct{ from, to int }
 
 type lister struct {
 	stored.Contents
+	arrays bool // list NumPy's arrays instead of tensors
 	path   []byte
 	depth  int // of containers
 	parts  int // in path
@@ -48,15 +49,16 @@ type lister struct {
 	err    error
 }
 
-func list(root any, pickleSize int64) (*stored.Contents, error) {
-	l := lister{marks: map[any]mark{}, budget: 16<<20 + 16*pickleSize}
+func list(root any, pickleSize int64, arrays bool) (*stored.Contents, error) {
+	l := lister{arrays: arrays, marks: map[any]mark{}, budget: 16<<20 + 16*pickleSize}
 	l.visit(root)
 	return &stored.Contents{Tensors: l.Tensors, Unsupported: l.Unsupported}, l.err
 }
 
 // spend reports whether the search may go on.
 func (l *lister) spend(n int) bool {
-	if l.budget -= int64(n); l.budget < 0 && l.err == nil {
+	l.budget -= int64(n)
+	if l.budget < 0 && l.err == nil {
 		l.err = fmt.Errorf("its shared references multiply: %w", pickle.ErrTooLarge)
 	}
 	return l.err == nil
@@ -102,17 +104,19 @@ func (l *lister) visit(v any) {
 		l.name(&leaf{what: "a storage without a shape"})
 		return
 	case *leaf:
-		if l.name(v); v.inside == nil {
+		l.name(v)
+		if v.inside == nil {
 			return
 		}
 	}
 	if l.marks[v] != 0 {
 		return
 	}
-	if l.depth++; l.depth > maxDepth {
+	l.depth++
+	if l.depth > maxDepth {
 		l.err = fmt.Errorf("it is nested more than %d levels deep: %w", maxDepth, pickle.ErrTooLarge)
 	}
-	l.marks[v] = open
+	l.marks[v] = inProgress
 	before := l.found
 	switch v := v.(type) {
 	case *pickle.List:
@@ -126,8 +130,9 @@ func (l *lister) visit(v any) {
 	case *leaf:
 		l.state(v.inside)
 	}
-	if l.depth--; l.found == before {
-		l.marks[v] = barren
+	l.depth--
+	if l.found == before {
+		l.marks[v] = noTensors
 	} else {
 		delete(l.marks, v)
 	}
@@ -147,6 +152,7 @@ func (l *lister) name(v *leaf) {
 	l.count++
 	t := v.tensor
 	switch {
+	case v.isArray != l.arrays:
 	case t == nil:
 		l.Unsupported = append(l.Unsupported, stored.Unsupported{Name: string(l.path), What: v.what})
 	case v.listed != 0:
@@ -196,9 +202,11 @@ func (l *lister) pairs(pairs []pickle.Pair) {
 // inOrder searches the parts of one object, keeping each from naming again what
 // those before it have named.
 func (l *lister) inOrder(parts ...func()) {
-	start, n := l.count, len(l.named)
+	start := l.count
+	n := len(l.named)
 	for _, part := range parts {
-		if l.named = l.named[:n]; l.count > start {
+		l.named = l.named[:n]
+		if l.count > start {
 			l.named = append(l.named, span{start, l.count})
 		}
 		part()
@@ -208,9 +216,15 @@ func (l *lister) inOrder(parts ...func()) {
 
 func (l *lister) object(o *pickle.Object) {
 	l.inOrder(
-		func() { l.pairs(o.Pairs); l.items(o.Items) },
+		func() {
+			l.pairs(o.Pairs)
+			l.items(o.Items)
+		},
 		func() { l.state(o.State) },
-		func() { l.arguments(o); l.pairs(o.Named) },
+		func() {
+			l.arguments(o)
+			l.pairs(o.Named)
+		},
 	)
 }
 
@@ -241,7 +255,11 @@ func (l *lister) attributes(d *pickle.Dict) {
 		return
 	}
 	l.inOrder(
-		func() { l.visit(parameters); l.visit(d.Get("_buffers")); l.visit(d.Get("_modules")) },
+		func() {
+			l.visit(parameters)
+			l.visit(d.Get("_buffers"))
+			l.visit(d.Get("_modules"))
+		},
 		func() {
 			for i, p := range d.Pairs {
 				if searchable(p.Value) && p.Key != "_parameters" && p.Key != "_buffers" && p.Key != "_modules" {
@@ -266,7 +284,8 @@ func (l *lister) arguments(o *pickle.Object) {
 	n := 0
 	for _, arg := range o.Args {
 		if searchable(arg) {
-			content, n = arg, n+1
+			content = arg
+			n++
 		}
 	}
 	if n == 1 && !o.New {

@@ -12,19 +12,35 @@ import (
 // NumPy's scalars become plain values. They are common as keys, and in long lists
 // that can be dropped only if they share no container, as a dtype would be.
 
-// A numpyType is a dtype's code, such as "f8".
-type numpyType string
+// A numpyType is the value of a call to numpy.dtype.
+type numpyType struct {
+	code      string // such as "f8"
+	extension string // the name of a type from ml_dtypes, which has no code
+	bigEndian bool
+}
+
+// SetState takes (version, byte order, ...).
+func (t *numpyType) SetState(state any) {
+	if tuple, ok := state.(*pickle.Tuple); ok && len(tuple.Items) > 1 {
+		t.bigEndian = tuple.Items[1] == ">"
+	}
+}
 
 // numpyValue returns the value of a call to dtype or scalar, or else nil.
 func numpyValue(name string, args []any) any {
-	switch code := first(args).(type) {
+	switch arg := first(args).(type) {
 	case string:
 		if name == "dtype" {
-			return numpyType(code)
+			return &numpyType{code: arg[:min(len(arg), maxKey)]}
 		}
-	case numpyType:
-		if data, ok := args[len(args)-1].(pickle.Bytes); ok && name == "scalar" && code != "" && len(data) <= maxKey {
-			return numpyScalar(code[0], []byte(data))
+	case pickle.Global:
+		if name == "dtype" && strings.HasPrefix(arg.Module, "ml_dtypes") {
+			return &numpyType{extension: arg.Name[:min(len(arg.Name), maxKey)]}
+		}
+	case *numpyType:
+		data, ok := args[len(args)-1].(pickle.Bytes)
+		if ok && name == "scalar" && arg.code != "" && len(data) <= maxKey {
+			return numpyScalar(arg.code[0], []byte(data))
 		}
 	}
 	return nil

@@ -22,6 +22,9 @@ import (
 
 const pickleName = "/data.pkl"
 
+// IsArchive reports whether the members of a zip archive hold a checkpoint.
+func IsArchive(members []stored.Member) bool { return Folder(members) != "" }
+
 // Folder returns the folder of a zip archive that holds a checkpoint, with its
 // final slash, or "" if there is none.
 func Folder(members []stored.Member) string {
@@ -43,7 +46,8 @@ func ReadArchive(members []stored.Member, size int64) (*stored.Contents, error) 
 		}
 	}
 	if records["constants.pkl"] != nil {
-		return nil, errors.New("a TorchScript program, not a checkpoint; in Python, save torch.jit.load(path).state_dict() with torch.save")
+		return nil, errors.New("a TorchScript program, not a checkpoint; " +
+			"in Python, save torch.jit.load(path).state_dict() with torch.save")
 	}
 	b := builder{find: func(s storageID) (*stored.Record, error) {
 		r := records["data/"+s.key]
@@ -63,7 +67,7 @@ func ReadArchive(members []stored.Member, size int64) (*stored.Contents, error) 
 		case string(order) == "big":
 			b.order = stored.BigEndian
 		case string(order) != "little":
-			return nil, fmt.Errorf("corrupt: unknown byte order %q", order)
+			return nil, r.Explain(fmt.Errorf("corrupt: unknown byte order %q", order))
 		}
 	}
 	data := records[pickleName[1:]]
@@ -74,7 +78,8 @@ func ReadArchive(members []stored.Member, size int64) (*stored.Contents, error) 
 	if err != nil {
 		return nil, data.Explain(fmt.Errorf("corrupt: %w", err))
 	}
-	c, err := b.read(data.Open(), survey, size)
+	b.pickle = data
+	c, err := b.read(survey, size)
 	if err != nil {
 		return nil, data.Explain(err)
 	}
@@ -82,12 +87,13 @@ func ReadArchive(members []stored.Member, size int64) (*stored.Contents, error) 
 	return c, nil
 }
 
-// read decodes the pickle of a file of size bytes, and lists its tensors.
-func (b *builder) read(r io.Reader, survey *pickle.Survey, size int64) (*stored.Contents, error) {
+// read decodes the pickle of a file of size bytes, and lists its tensors, or if
+// b.wantArrays its arrays.
+func (b *builder) read(survey *pickle.Survey, size int64) (*stored.Contents, error) {
 	// The values that are kept take many times their pickled size, but in a large file they are few.
 	memory := min(32<<20+64*size, 128<<20+8*size, 2<<30)
 	b.room = memory / 2
-	root, err := pickle.Decode(r, pickle.Options{
+	root, err := pickle.Decode(b.pickle.Open(), pickle.Options{
 		MaxMemory:  memory,
 		Survey:     survey,
 		Persistent: b.persistent,
@@ -97,5 +103,11 @@ func (b *builder) read(r io.Reader, survey *pickle.Survey, size int64) (*stored.
 	if err != nil {
 		return nil, err
 	}
-	return list(root, min(survey.Len, 4*survey.Opcodes, size))
+	c, err := list(root, min(survey.Len, 4*survey.Opcodes, size), b.wantArrays)
+	if b.sawArray && !b.wantArrays {
+		again := *b
+		again.wantArrays = true
+		c.FindArrays = func() (*stored.Contents, error) { return again.read(survey, size) }
+	}
+	return c, err
 }

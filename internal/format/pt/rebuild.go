@@ -24,19 +24,33 @@ type storage struct {
 	dtype  dtype.DType // zero for quantised types
 }
 
-// A leaf is the value of a call that rebuilds a tensor.
+// A leaf is the value of a call that rebuilds a tensor or a NumPy array.
 type leaf struct {
 	tensor *stored.Tensor // nil if it cannot be represented,
 	what   string         // and then this says what it is
 	inside any            // the attributes of a wrapper, which may hold tensors
 	listed int            // how many names there were once it was last named; 0 if never
+
+	isArray  bool
+	setState func(state any) // completes an array; may be nil
+}
+
+// SetState makes a leaf [pickle.Stateful].
+func (l *leaf) SetState(state any) {
+	if l.setState != nil {
+		l.setState(state)
+	}
 }
 
 // A builder gives PyTorch's calls their meaning.
 type builder struct {
-	find  func(storageID) (*stored.Record, error)
-	order stored.Fix
-	room  int64 // bytes that descriptions of tensors may still take
+	pickle *stored.Record
+	find   func(storageID) (*stored.Record, error)
+	order  stored.Fix
+	room   int64 // bytes that descriptions of tensors may still take
+
+	wantArrays bool // see arrays.go
+	sawArray   bool
 }
 
 // maxKey is far longer than the name of any storage or type, and bounds the bytes
@@ -152,12 +166,18 @@ func (b *builder) call(fn pickle.Global, args []any) (any, error) {
 		if fn.Name == "_load_from_bytes" {
 			return &storage{}, nil
 		}
-	case "numpy", "numpy.core.multiarray", "numpy._core.multiarray":
+	case "numpy", "numpy.core.multiarray", "numpy._core.multiarray", "numpy.core.numeric", "numpy._core.numeric", "numpy.ma.core":
+		if array := b.array(fn, args); array != nil {
+			return array, nil
+		}
 		return numpyValue(fn.Name, args), nil
 	case "_codecs":
-		// Protocol 2 writes bytes as text. The long ones are NumPy's data.
-		if text, ok := first(args).(string); ok && fn.Name == "encode" {
-			return latin1(text), nil
+		if fn.Name == "encode" {
+			return encoded(first(args)), nil
+		}
+	case "builtins", "__builtin__":
+		if fn.Name == "bytes" && len(args) == 0 { // how protocol 2 writes b""
+			return pickle.Bytes(""), nil
 		}
 	}
 	return nil, nil
@@ -168,17 +188,6 @@ func first(args []any) any {
 		return nil
 	}
 	return args[0]
-}
-
-func latin1(text string) any {
-	if len(text) > maxKey {
-		return pickle.Blob{Len: int64(len(text))}
-	}
-	var b []byte
-	for _, r := range text {
-		b = append(b, byte(r))
-	}
-	return pickle.Bytes(b)
 }
 
 // subclass rebuilds a tensor that has a class or attributes of its own.
@@ -226,13 +235,17 @@ func (b *builder) rebuild(name string, args []any) (any, error) {
 func (b *builder) dense(args []any, hasDType bool) (any, error) {
 	malformed := errors.New("malformed description of a tensor")
 	s, ok := first(args).(*storage)
-	if !ok || len(args) < 4 || hasDType && len(args) < 7 {
+	needed := 4
+	if hasDType {
+		needed = 7
+	}
+	if !ok || len(args) < needed {
 		return nil, malformed
 	}
 	if s.record == nil {
 		return &leaf{what: "a tensor that was pickled apart from the checkpoint"}, nil
 	}
-	t := &stored.Tensor{DType: s.dtype, Shape: integers(args[2])}
+	t := &stored.Tensor{DType: s.dtype, Shape: Integers(args[2])}
 	if hasDType {
 		name, _ := args[6].(pickle.Global)
 		var err error
@@ -257,11 +270,13 @@ func (b *builder) dense(args []any, hasDType bool) (any, error) {
 	if t.Fix&stored.Negate != 0 && !stored.CanNegate(t.DType) {
 		return &leaf{what: fmt.Sprintf("a negated tensor of %v", t.DType)}, nil
 	}
-	offset, strides := scaled(args[1], t.DType.Size()), integers(args[3])
+	offset := scaled(args[1], t.DType.Size())
+	strides := Integers(args[3])
 	if offset < 0 || t.Shape == nil || strides == nil {
 		return nil, malformed
 	}
-	if b.room -= 128 + 16*int64(len(strides)); b.room < 0 {
+	b.room -= 128 + 16*int64(len(strides))
+	if b.room < 0 {
 		return nil, pickle.ErrTooLarge
 	}
 	if err := t.Bind(s.record, s.offset+offset, strides); err != nil {
@@ -270,8 +285,8 @@ func (b *builder) dense(args []any, hasDType bool) (any, error) {
 	return &leaf{tensor: t}, nil
 }
 
-// integers returns nil unless v is a tuple or torch.Size of a tensor's rank.
-func integers(v any) []int {
+// Integers returns a pickled tuple or torch.Size of a tensor's rank, or else nil.
+func Integers(v any) []int {
 	if o, ok := v.(*pickle.Object); ok && o.Class == (pickle.Global{Module: "torch", Name: "Size"}) {
 		v = first(o.Args)
 	}

@@ -7,6 +7,7 @@ import (
 	"io"
 
 	"github.com/berth/berth/internal/format/stored"
+	"github.com/berth/berth/internal/text/textfile"
 )
 
 // ErrNotIndex reports sound JSON that has no weight_map.
@@ -18,10 +19,7 @@ func ReadIndex(r io.ReaderAt, size int64, place func(tensor, shard string) error
 	if size > maxHeader {
 		return fmt.Errorf("a JSON file of %d bytes, and the limit for an index is %d", size, maxHeader)
 	}
-	s := newStream(io.NewSectionReader(r, 0, size))
-	if b, _ := s.from.Peek(3); string(b) == "\ufeff" {
-		_, _ = s.from.Discard(3) // they are in the buffer
-	}
+	s := newStream(textfile.NewReader(io.NewSectionReader(r, 0, size)))
 	var found bool
 	var placeErr error
 	err := s.object(func(key string) error {

@@ -6,6 +6,7 @@
 package safetensors
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/binary"
 	"errors"
@@ -41,6 +42,19 @@ type entry struct {
 }
 
 type extent struct{ from, to int64 }
+
+// Matches reports whether a file that starts with head is in this format, which has
+// no magic string. head may be the whole of a file that was cut.
+func Matches(head []byte) bool {
+	if len(head) < 8 {
+		return false
+	}
+	length := binary.LittleEndian.Uint64(head)
+	if len(head) == 8 {
+		return length >= 2 && length < 1<<24
+	}
+	return length < 1<<32 && bytes.HasPrefix(bytes.TrimLeft(head[8:], " \t\r\n"), []byte("{"))
+}
 
 // Read parses the header of a .safetensors file.
 func Read(r io.ReaderAt, size int64) (*stored.Contents, error) {
@@ -98,7 +112,8 @@ func (h *header) addMetadata(s *stream) error {
 		if err := s.value(&value, maxValue); err != nil {
 			return fmt.Errorf("metadata %.100q: %w", key, err)
 		}
-		if h.Metadata[key] = value; len(h.Metadata) > maxMetadataKeys {
+		h.Metadata[key] = value
+		if len(h.Metadata) > maxMetadataKeys {
 			return fmt.Errorf("it has more than %d metadata keys", maxMetadataKeys)
 		}
 		return nil

@@ -55,7 +55,8 @@ func writeHeader(w io.Writer, outputs []stored.Output, metadata map[string]strin
 	add := func(key string, value any) {
 		k, _ := json.Marshal(key) // strings and integers always encode
 		v, _ := json.Marshal(value)
-		b, separator = fmt.Appendf(b, "%s%s:%s", separator, k, v), ","
+		b = fmt.Appendf(b, "%s%s:%s", separator, k, v)
+		separator = ","
 	}
 	if len(metadata) > 0 {
 		add(metadataKey, metadata)
@@ -73,7 +74,8 @@ func writeHeader(w io.Writer, outputs []stored.Output, metadata map[string]strin
 			return err
 		}
 		b, offset = b[:0], e.Offsets[1]
-		if add(o.Name, e); len(b) > maxEntry {
+		add(o.Name, e)
+		if len(b) > maxEntry {
 			return fmt.Errorf("tensor %.100q: the name is too long", o.Name)
 		}
 	}

@@ -26,8 +26,8 @@ func CanNegate(d dtype.DType) bool {
 	return d.Size() > 1 || d == dtype.Int8 || d == dtype.Uint8
 }
 
-// apply changes whole elements in place.
-func (f Fix) apply(b []byte, d dtype.DType) {
+// Apply changes whole elements in place.
+func (f Fix) Apply(b []byte, d dtype.DType) {
 	if f == 0 {
 		return
 	}
@@ -81,7 +81,8 @@ func negateIntegers(b []byte, size int) {
 		carry := 1
 		for i := range size {
 			sum := int(^b[i]) + carry
-			b[i], carry = byte(sum), sum>>8
+			b[i] = byte(sum)
+			carry = sum >> 8
 		}
 	}
 }

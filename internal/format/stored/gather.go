@@ -17,30 +17,46 @@ const (
 type dim struct{ n, src, dst int } // steps are in bytes
 
 type gatherer struct {
+	t    *Tensor
 	dst  []byte
-	from *cursor
+	from cursor
 	buf  []byte
 	size int // of an element
 	box  []dim
 }
 
-func gather(dst []byte, t *Tensor, from *cursor) error {
-	g := gatherer{dst: dst, from: from, size: int(t.DType.Size())}
-	step := len(dst)
+// gather writes the elements of the view t, which has some, to dst at the given
+// strides, in elements.
+func gather(dst []byte, dstStrides []int, t *Tensor, c *Checker) error {
+	g := gatherer{t: t, dst: dst, from: cursor{record: t.record}, size: int(t.DType.Size())}
+	srcStrides := t.strides
+	if srcStrides == nil {
+		srcStrides = CStrides(t.Shape)
+	}
 	for i, n := range t.Shape {
-		step /= n
-		d := dim{n, t.strides[i] * g.size, step}
-		switch last := len(g.box) - 1; {
-		case n == 1:
-		case last >= 0 && g.box[last].src == n*d.src:
-			g.box[last] = dim{g.box[last].n * n, d.src, d.dst}
-		default:
-			g.box = append(g.box, d)
-		}
+		g.addDimension(dim{n, srcStrides[i] * g.size, dstStrides[i] * g.size})
+	}
+	if len(g.box) == 0 || g.box[len(g.box)-1].dst != g.size {
+		g.box = append(g.box, dim{1, g.size, g.size}) // the innermost loop writes neighbours
 	}
 	span, _ := g.measure()
 	g.buf = make([]byte, min(span, window))
-	return g.read(0, int(t.offset))
+	if err := g.read(0, int(t.offset)); err != nil {
+		return err
+	}
+	return g.from.report(c)
+}
+
+// addDimension adds an inner dimension to the box, or merges it with the last one.
+func (g *gatherer) addDimension(d dim) {
+	last := len(g.box) - 1
+	switch {
+	case d.n == 1:
+	case last >= 0 && g.box[last].src == d.n*d.src && g.box[last].dst == d.n*d.dst:
+		g.box[last] = dim{g.box[last].n * d.n, d.src, d.dst}
+	default:
+		g.box = append(g.box, d)
+	}
 }
 
 // measure returns the bytes of file under the box, and the elements in it.
@@ -56,10 +72,11 @@ func (g *gatherer) measure() (span, elements int) {
 // read fills the box whose corner is at dst in the result and src in the record.
 func (g *gatherer) read(dst, src int) error {
 	span, elements := g.measure()
-	if span <= minRead || span <= window && span <= 8*elements*g.size || span <= window && g.dense() {
+	if g.isOneRead(span, elements) {
 		if err := g.from.readAt(g.buf[:span], int64(src)); err != nil {
 			return err
 		}
+		g.t.Fix.Apply(g.buf[:span], g.t.DType)
 		g.copyBox(dst, 0, elements)
 		return nil
 	}
@@ -74,8 +91,16 @@ func (g *gatherer) read(dst, src int) error {
 	return g.read(dst+n/2*d.dst, src+n/2*d.src)
 }
 
-// dense reports whether no gap under the box is worth skipping.
-func (g *gatherer) dense() bool { return g.widest().src <= minRead }
+// isOneRead reports whether the box fits the window, and has no gaps worth skipping.
+func (g *gatherer) isOneRead(span, elements int) bool {
+	switch {
+	case span <= minRead:
+		return true
+	case span > window:
+		return false
+	}
+	return span <= 8*elements*g.size || g.widest().src <= minRead
+}
 
 // widest returns the dimension with the largest step in the file, of those that
 // can be halved.

@@ -15,12 +15,13 @@ type Output struct {
 	Write func(io.Writer) error // writes the elements in C order, little-endian
 }
 
-// As returns o with its elements converted while they are written.
+// As returns o with its elements widened to another type while they are written.
 func (o Output) As(to dtype.DType) Output {
 	if to == o.DType {
 		return o
 	}
-	return Output{o.Name, o.Shape, to, func(w io.Writer) error { return o.copyTo(&converter{w: w, to: to, from: o.DType}) }}
+	write := func(w io.Writer) error { return o.copyTo(&converter{w: w, to: to, from: o.DType}) }
+	return Output{o.Name, dtype.ConvertedShape(to, o.DType, o.Shape), to, write}
 }
 
 // Bytes returns the size of o's elements.
@@ -80,20 +81,22 @@ type converter struct {
 
 func (c *converter) Write(p []byte) (int, error) {
 	const batch = 32 << 10 // elements
-	total, size := len(p), int(c.from.Size())
+	total := len(p)
+	size := int(c.from.Size())
 	for len(p) > 0 {
 		in := p[:min(len(p)/size, batch)*size]
 		if len(c.partial) == 0 && len(in) > 0 {
 			p = p[len(in):]
 		} else {
 			n := min(size-len(c.partial), len(p))
-			c.partial, p = append(c.partial, p[:n]...), p[n:]
+			c.partial = append(c.partial, p[:n]...)
+			p = p[n:]
 			if len(c.partial) < size {
 				break
 			}
 			in, c.partial = c.partial, c.partial[:0]
 		}
-		n := len(in) / size * int(c.to.Size())
+		n := int(dtype.ConvertedSize(c.to, c.from, int64(len(in))))
 		if len(c.out) < n {
 			c.out = make([]byte, n)
 		}

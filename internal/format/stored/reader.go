@@ -1,6 +1,7 @@
 package stored
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"runtime"
@@ -8,25 +9,93 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A streamReader reads a tensor that is stored in C order.
-type streamReader struct {
+// Reader returns the tensor's bytes as a stream. It gives the last of them only once
+// their checksums have matched. ctx ends the reading of other bytes for that check.
+func (t *Tensor) Reader(ctx context.Context) io.Reader {
+	source := t.Source()
+	r := &finishingReader{ctx: ctx, left: source.Bytes()}
+	r.from = source.Stream(&r.checker)
+	if t.cast != nil {
+		return newCastReader(t, r)
+	}
+	return r
+}
+
+// Stream is Reader for a tensor that is not cast, and a caller that finishes c itself.
+func (t *Tensor) Stream(c *Checker) io.Reader {
+	if t.parts == nil && t.strides == nil {
+		return newViewReader(Extent{Record: t.record, Offset: t.offset, Size: t.Bytes(), Fix: t.Fix}, t, c)
+	}
+	extents, err := t.Extents()
+	if err != nil || extents == nil {
+		return &heldReader{t: t, checker: c, left: t.Bytes()} // it meets the error again
+	}
+	readers := make([]io.Reader, len(extents))
+	for i, e := range extents {
+		readers[i] = newViewReader(e, t, c)
+	}
+	return io.MultiReader(readers...)
+}
+
+// IsHeldWhole reports whether a stream of t keeps all of t in memory from its first
+// Read to its last, as it must if the file has the elements in another order.
+func (t *Tensor) IsHeldWhole() bool {
+	source := t.Source()
+	if source.parts == nil {
+		return source.strides != nil
+	}
+	extents, _ := source.Extents()
+	return extents == nil
+}
+
+// A finishingReader finishes its Checker before it gives the last bytes.
+type finishingReader struct {
+	ctx     context.Context
+	from    io.Reader
+	checker Checker
+	left    int64
+	err     error // the first, which every later Read gives too
+}
+
+func (r *finishingReader) Read(p []byte) (int, error) {
+	if r.err != nil {
+		return 0, r.err
+	}
+	var n int
+	n, r.err = r.from.Read(p)
+	r.left -= int64(n)
+	if n > 0 && r.left == 0 {
+		if _, err := r.checker.Finish(r.ctx); err != nil {
+			r.err = err
+			return 0, err // with n, io.ReadFull would drop the error
+		}
+	}
+	return n, r.err
+}
+
+// A viewReader reads a run of elements that are stored in C order.
+type viewReader struct {
 	t       *Tensor
-	from    *cursor
-	pos     int64 // fetched from the file so far
-	left    int64 // not yet fetched
+	rest    Extent // what is not yet fetched from the file
+	from    cursor
+	checker *Checker
 	element [16]byte
 	partial []byte // the unread end of element
 }
 
-func (r *streamReader) Read(p []byte) (int, error) {
+func newViewReader(e Extent, t *Tensor, c *Checker) *viewReader {
+	return &viewReader{t: t, rest: e, from: cursor{record: e.Record}, checker: c}
+}
+
+func (r *viewReader) Read(p []byte) (int, error) {
 	if len(r.partial) == 0 {
-		if r.left == 0 {
+		if r.rest.Size == 0 {
 			return 0, io.EOF
 		}
 		// Fix-ups work on whole elements.
 		size := int(r.t.DType.Size())
 		if len(p) >= size {
-			return r.fetch(p[:min(int64(len(p)-len(p)%size), r.left)])
+			return r.fetch(p[:min(int64(len(p)-len(p)%size), r.rest.Size)])
 		}
 		if _, err := r.fetch(r.element[:size]); err != nil {
 			return 0, err
@@ -38,13 +107,18 @@ func (r *streamReader) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-func (r *streamReader) fetch(p []byte) (int, error) {
-	if err := r.from.readAt(p, r.t.offset+r.pos); err != nil {
+func (r *viewReader) fetch(p []byte) (int, error) {
+	if err := r.from.readAt(p, r.rest.Offset); err != nil {
 		return 0, err
 	}
-	r.t.Fix.apply(p, r.t.DType)
-	r.pos += int64(len(p))
-	r.left -= int64(len(p))
+	r.rest.Fix.Apply(p, r.t.DType)
+	r.rest.Offset += int64(len(p))
+	r.rest.Size -= int64(len(p))
+	if r.rest.Size == 0 {
+		if err := r.from.report(r.checker); err != nil {
+			return 0, err
+		}
+	}
 	return len(p), nil
 }
 
@@ -52,9 +126,10 @@ func (r *streamReader) fetch(p []byte) (int, error) {
 // collector would let several large tensors pile up before it freed the first.
 const maxOnHeap = 4 << 20
 
-// A heldReader reads a reordered tensor, which it holds whole.
+// A heldReader reads a tensor that it holds whole.
 type heldReader struct {
 	t       *Tensor
+	checker *Checker
 	left    int64
 	data    []byte
 	cleanup runtime.Cleanup // unmaps data if the reader is dropped half way
@@ -70,7 +145,8 @@ func (r *heldReader) Read(p []byte) (int, error) {
 		}
 	}
 	n := copy(p, r.data[int64(len(r.data))-r.left:])
-	if r.left -= int64(n); r.left == 0 {
+	r.left -= int64(n)
+	if r.left == 0 {
 		r.release()
 	}
 	runtime.KeepAlive(r)
@@ -87,7 +163,7 @@ func (r *heldReader) hold() (err error) {
 		}
 		r.cleanup = runtime.AddCleanup(r, unmap, r.data)
 	}
-	if err = r.t.Fill(r.data); err != nil {
+	if err = r.t.Fill(r.data, r.checker); err != nil {
 		r.release()
 	}
 	return err

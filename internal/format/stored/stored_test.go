@@ -52,7 +52,7 @@ func TestRandomViews(t *testing.T) {
 		if x.Bind(&Record{File: file, Size: int64(len(data))}, int64(offset), strides) != nil {
 			continue
 		}
-		got, err := io.ReadAll(x.Reader())
+		got, err := io.ReadAll(x.Reader(t.Context()))
 		if err != nil || !bytes.Equal(got, oneByOne(data[offset:], int(x.DType.Size()), x.Shape, strides)) || file.longest > window {
 			t.Fatalf("%v%v with strides %v: wrong after reads of up to %d bytes (%v)", x.DType, x.Shape, strides, file.longest, err)
 		}
@@ -84,7 +84,7 @@ func TestViewsReadLittle(t *testing.T) {
 		if err := x.Bind(&Record{File: file, Size: int64(len(data)), Packed: int64(packed.Len()), Deflated: c.deflated}, 0, c.strides); err != nil {
 			t.Fatal(err)
 		}
-		got, err := io.ReadAll(x.Reader())
+		got, err := io.ReadAll(x.Reader(t.Context()))
 		if err != nil || !bytes.Equal(got, oneByOne(data, 8, c.shape, c.strides)) || file.total > c.most {
 			t.Errorf("%s: wrong, or read %d bytes where %d would do (%v)", c.name, file.total, c.most, err)
 		}
@@ -134,7 +134,7 @@ func BenchmarkTranspose(b *testing.B) {
 	}
 	b.SetBytes(int64(len(data)))
 	for b.Loop() {
-		if err := x.Fill(dst); err != nil {
+		if err := x.Fill(dst, new(Checker)); err != nil {
 			b.Fatal(err)
 		}
 	}

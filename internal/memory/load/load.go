@@ -16,7 +16,8 @@ import (
 
 // Options say how to load.
 type Options struct {
-	Device   berth.Device // zero spreads the model as needed
+	Devices  []berth.Device // the only ones to use; with none the model is spread as needed
+	File     tensorfile.Options
 	DryRun   bool
 	Map      bool
 	Verify   bool
@@ -32,57 +33,73 @@ type Share struct {
 
 // A Result says where a model went, or would go.
 type Result struct {
-	Tensors int
-	Bytes   berth.Size
-	Shares  []Share // in the Manager's order of devices
-	Plan    shard.Map
-	Elapsed time.Duration // allocating and reading; zero in a dry run
+	Tensors   int
+	Bytes     berth.Size
+	Shares    []Share   // in the Manager's order of devices
+	Plan      shard.Map // nil if the model does not fit
+	Claim     Claim
+	LeftAlone []tensorfile.Entry // what a change of dtype did not apply to
+	Elapsed   time.Duration      // allocating and reading; zero in a dry run
 }
 
-// Run loads the model at path, and frees it again.
+// Run loads the model at path, and frees it again. The Result is nil after an error,
+// except in a dry run of a model that does not fit.
 func Run(ctx context.Context, m *berth.Manager, path string, o Options) (*Result, error) {
-	f, err := tensorfile.Open(path)
+	f, err := tensorfile.OpenWith(path, o.File)
 	if err != nil {
 		return nil, err
 	}
 	defer f.Close()
 	if bad := f.Unsupported(); len(bad) > 0 {
-		return nil, fmt.Errorf("%s: %q is %s, which berth cannot load; 'berth inspect' lists the rest, and 'berth convert --skip-unsupported' extracts it", path, bad[0].Name, bad[0].What)
+		return nil, fmt.Errorf("%s: %q is %s, which berth cannot load; 'berth inspect' lists the rest, "+
+			"and 'berth convert --skip-unsupported' extracts it", path, bad[0].Name, bad[0].What)
 	}
-	entries := f.Entries()
-	r, tensors, err := place(ctx, m, f, entries, o)
-	if err != nil {
+	l := &loading{m: m, file: f, entries: f.Entries(), Options: o, limits: map[berth.Device]berth.Size{}}
+	if o.DryRun {
+		plan, err := l.makePlan()
+		if err != nil && !errors.Is(err, berth.ErrOutOfMemory) {
+			return nil, err
+		}
+		return l.summarize(plan), err
+	}
+	r, tensors, err := l.planAndRead(ctx)
+	if err == nil && o.Verify {
+		err = verify(ctx, f, l.entries, tensors)
+	}
+	if err = errors.Join(err, berth.Free(tensors)); err != nil {
 		return nil, err
 	}
-	if o.Verify && !o.DryRun {
-		err = verify(ctx, f, entries, tensors)
-	}
-	return r, errors.Join(err, berth.Free(tensors))
+	return r, nil
 }
 
-// place plans and loads. A GPU may take less than was planned: fixed segments waste
-// room, and other processes take it. Unless the device was named, place then plans
-// again with no more for that GPU than it held.
-func place(ctx context.Context, m *berth.Manager, f *tensorfile.File, entries []tensorfile.Entry, o Options) (*Result, map[string]*berth.Tensor, error) {
-	limits := map[berth.Device]berth.Size{}
-	for retries := 3 * len(m.Devices()); ; retries-- {
-		plan, err := makePlan(m, entries, o, limits)
+// A loading is the state of one Run.
+type loading struct {
+	Options
+	m       *berth.Manager
+	file    *tensorfile.File
+	entries []tensorfile.Entry
+	limits  map[berth.Device]berth.Size // of the GPUs that took less than was planned
+}
+
+// planAndRead loads the model. A GPU may take less than was planned: fixed segments waste
+// room, and other processes take it. Unless the devices were named, it then plans again
+// with no more for that GPU than it held.
+func (l *loading) planAndRead(ctx context.Context) (*Result, map[string]*berth.Tensor, error) {
+	for retries := 3 * len(l.m.Devices()); ; retries-- {
+		plan, err := l.makePlan()
 		if err != nil {
 			return nil, nil, err
 		}
-		r := summarize(m, entries, plan)
-		if o.DryRun {
-			return r, nil, nil
-		}
+		r := l.summarize(plan)
 		start := time.Now()
-		tensors, err := read(withProgress(ctx, o.Progress, r.Bytes), m, f, plan, o.Map)
+		tensors, err := l.read(withProgress(ctx, l.Progress, r.Bytes), plan)
 		r.Elapsed = time.Since(start)
 		full, ok := errors.AsType[*berth.OutOfMemoryError](err)
-		if !ok || !o.Device.IsZero() || full.Device == berth.CPU() || retries == 0 {
+		if !ok || len(l.Devices) > 0 || full.Device == berth.CPU() || retries == 0 {
 			return r, tensors, err
 		}
-		limits[full.Device] = max(full.Live, 1) // zero is no limit
-		if err := emptyCaches(m, r.Shares); err != nil {
+		l.limits[full.Device] = max(full.Live, 1) // zero is no limit
+		if err := emptyCaches(l.m, r.Shares); err != nil {
 			return nil, nil, err
 		}
 	}
@@ -93,7 +110,10 @@ func withProgress(ctx context.Context, report func(done, total berth.Size), tota
 		return ctx
 	}
 	var done berth.Size
-	return tensorfile.WithProgress(ctx, func(n berth.Size) { done += n; report(done, total) })
+	return tensorfile.WithProgress(ctx, func(n berth.Size) {
+		done += n
+		report(done, total)
+	})
 }
 
 func emptyCaches(m *berth.Manager, shares []Share) error {
@@ -109,15 +129,15 @@ func emptyCaches(m *berth.Manager, shares []Share) error {
 	return nil
 }
 
-func read(ctx context.Context, m *berth.Manager, f *tensorfile.File, plan shard.Map, mapped bool) (map[string]*berth.Tensor, error) {
-	if !mapped {
-		return shard.Load(ctx, m, f, plan)
+func (l *loading) read(ctx context.Context, plan shard.Map) (map[string]*berth.Tensor, error) {
+	if !l.Map {
+		return shard.Load(ctx, l.m, l.file, plan)
 	}
-	h, err := m.Handle(berth.CPU())
+	h, err := l.m.Handle(berth.CPU())
 	if err != nil {
 		return nil, err
 	}
-	return f.Map(ctx, h)
+	return l.file.Map(ctx, h)
 }
 
 // verify reads every tensor back from its device and compares it with the file.
@@ -138,7 +158,7 @@ func verify(ctx context.Context, f *tensorfile.File, entries []tensorfile.Entry,
 	return nil
 }
 
-var errDiffers = errors.New("it differs from the file; unless the file has just changed, check the device with 'berth doctor --test'")
+var errDiffers = errors.New("it differs from the file; check the device with 'berth doctor --test'")
 
 // A comparer fails a write that is not what want yields next.
 type comparer struct {

@@ -1,6 +1,7 @@
 package load
 
 import (
+	"context"
 	"errors"
 	"slices"
 	"sync"
@@ -47,6 +48,18 @@ func must[T any](v T, err error) T {
 	return v
 }
 
+// A hooked context calls a function whenever it is asked whether it has ended, as a
+// load does before it allocates a tensor.
+type hooked struct {
+	context.Context
+	call func()
+}
+
+func (h hooked) Err() error {
+	h.call()
+	return h.Context.Err()
+}
+
 func TestGPUThatTakesLessThanPlanned(t *testing.T) {
 	path := t.TempDir() + "/a.safetensors"
 	layer := berth.Array{DType: berth.Uint8, Shape: []int{2 << 20}, Data: make([]byte, 2<<20)}
@@ -54,9 +67,9 @@ func TestGPUThatTakesLessThanPlanned(t *testing.T) {
 		t.Fatal(err)
 	}
 	machine := berthtest.New(t, 16*berth.MiB, 16*berth.MiB)
-	// A neighbour takes most of the second GPU while the first is being filled.
+	// A neighbour takes most of the second GPU once the plan is made.
 	arrive := sync.OnceFunc(func() { machine.Occupy(berth.CUDA(1), 12*berth.MiB) })
-	r, err := Run(t.Context(), machine.Manager(), path, Options{Verify: true, Progress: func(_, _ berth.Size) { arrive() }})
+	r, err := Run(hooked{t.Context(), arrive}, machine.Manager(), path, Options{Verify: true})
 	if err != nil || r.Plan["0"] != berth.CUDA(0) || r.Plan["9"] != berth.CPU() {
 		t.Errorf("got %v, %v", r, err)
 	}

@@ -6,39 +6,38 @@ import (
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/shard"
-	"github.com/berth/berth/tensorfile"
 )
 
 // makePlan decides where each tensor goes, within the limits of the devices that have one.
 // Unless this is a dry run it opens the devices that it chooses, and plans again, since a
 // context takes memory too.
-func makePlan(m *berth.Manager, entries []tensorfile.Entry, o Options, limits map[berth.Device]berth.Size) (shard.Map, error) {
-	if o.Map {
-		return mapPlan(entries, o.Device)
+func (l *loading) makePlan() (shard.Map, error) {
+	if l.Map {
+		return l.mapPlan()
 	}
-	if !o.Device.IsZero() {
-		// The question is whether it fits there, so all of the device counts.
-		c := m.Config()
+	if len(l.Devices) > 0 {
+		// The question is whether it fits there, so all of each device counts.
+		c := l.m.Config()
 		c.Headroom = 0
-		if err := m.SetConfig(c); err != nil {
+		if err := l.m.SetConfig(c); err != nil {
 			return nil, err
 		}
 	}
 	opened := map[berth.Device]bool{berth.CPU(): true}
 	for {
-		plan, err := shard.Plan(m, entries, shard.Options{Budgets: budgets(m, o.Device, limits)})
-		if err != nil || o.DryRun {
+		plan, err := shard.Plan(l.m, l.entries, shard.Options{Budgets: l.budgets()})
+		if err != nil || l.DryRun {
 			return plan, err
 		}
-		shares := summarize(m, entries, plan).Shares
+		shares := l.shares(plan)
 		i := slices.IndexFunc(shares, func(s Share) bool { return !opened[s.Device] })
 		if i < 0 {
 			return plan, nil
 		}
 		opened[shares[i].Device] = true
-		err = open(m, shares[i].Device)
-		if errors.Is(err, berth.ErrOutOfMemory) && o.Device.IsZero() {
-			err = avoid(m, shares[i].Device)
+		err = open(l.m, shares[i].Device)
+		if errors.Is(err, berth.ErrOutOfMemory) && len(l.Devices) == 0 {
+			err = avoid(l.m, shares[i].Device)
 		}
 		if err != nil {
 			return nil, err
@@ -46,23 +45,25 @@ func makePlan(m *berth.Manager, entries []tensorfile.Entry, o Options, limits ma
 	}
 }
 
-func budgets(m *berth.Manager, only berth.Device, limits map[berth.Device]berth.Size) (list []shard.Budget) {
-	if !only.IsZero() {
-		return []shard.Budget{{Device: only}}
+func (l *loading) budgets() []shard.Budget {
+	devices := l.Devices
+	if len(devices) == 0 {
+		devices = l.m.Devices()
 	}
-	for _, d := range m.Devices() {
-		list = append(list, shard.Budget{Device: d, Bytes: limits[d]})
+	var list []shard.Budget
+	for _, d := range devices {
+		list = append(list, shard.Budget{Device: d, Bytes: l.limits[d]})
 	}
 	return list
 }
 
 // mapPlan needs no room, because mapped pages are the kernel's to drop.
-func mapPlan(entries []tensorfile.Entry, d berth.Device) (shard.Map, error) {
-	if !d.IsZero() && d.Kind() != berth.KindCPU {
+func (l *loading) mapPlan() (shard.Map, error) {
+	if slices.ContainsFunc(l.Devices, func(d berth.Device) bool { return d.Kind() != berth.KindCPU }) {
 		return nil, errors.New("a file can be mapped on the CPU only; drop --mmap or --device")
 	}
 	plan := shard.Map{}
-	for _, e := range entries {
+	for _, e := range l.entries {
 		plan[e.Name] = berth.CPU()
 	}
 	return plan, nil
@@ -87,22 +88,33 @@ func avoid(m *berth.Manager, d berth.Device) error {
 	return m.SetConfig(c)
 }
 
-func summarize(m *berth.Manager, entries []tensorfile.Entry, plan shard.Map) *Result {
-	r := &Result{Tensors: len(entries), Plan: plan}
-	for _, d := range m.Devices() {
+// summarize takes a plan, or nil for a model that does not fit.
+func (l *loading) summarize(plan shard.Map) *Result {
+	r := &Result{Tensors: len(l.entries), Bytes: l.file.Size(), Shares: l.shares(plan), Plan: plan, Claim: claimFor(l.entries, plan)}
+	for _, e := range l.entries {
+		if l.File.DType != 0 && e.DType != l.File.DType {
+			r.LeftAlone = append(r.LeftAlone, e)
+		}
+	}
+	return r
+}
+
+func (l *loading) shares(plan shard.Map) []Share {
+	var shares []Share
+	for _, d := range l.m.Devices() {
 		share := Share{Device: d}
-		for _, e := range entries {
+		for _, e := range l.entries {
 			if plan[e.Name] != d {
 				continue
 			}
-			if share.Tensors++; e.TiedTo == "" {
+			share.Tensors++
+			if e.TiedTo == "" {
 				share.Bytes += e.Bytes
 			}
 		}
 		if share.Tensors > 0 {
-			r.Shares = append(r.Shares, share)
-			r.Bytes += share.Bytes
+			shares = append(shares, share)
 		}
 	}
-	return r
+	return shares
 }

@@ -38,6 +38,9 @@ func New(ctx driver.Context) *Port {
 	return p
 }
 
+// IsHostVisible reports whether the CPU addresses the device's memory.
+func (p *Port) IsHostVisible() bool { return p.host != nil }
+
 // A Span is a range of one device's memory.
 type Span struct {
 	Port *Port

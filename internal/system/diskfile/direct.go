@@ -38,7 +38,7 @@ func (f *File) ReadDirect(buf []byte, offset, n int64) error {
 	whole := min(int64(len(buf)), (n+Alignment-1)/Alignment*Alignment)
 	done := f.tryDirect(buf[:whole], offset)
 	if done >= n {
-		return nil
+		return f.CheckUnchanged()
 	}
 	got, err := f.ReadAt(buf[done:n], offset+done)
 	if errors.Is(err, io.EOF) && done+int64(got) == n {

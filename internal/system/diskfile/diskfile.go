@@ -77,6 +77,19 @@ func (f *File) CheckUnchanged() error {
 	return nil
 }
 
+// ReadAt is [os.File.ReadAt], except that it fails if the file has changed. So all
+// the bytes that it ever gives are from one version of the file.
+func (f *File) ReadAt(p []byte, offset int64) (int, error) {
+	n, err := f.File.ReadAt(p, offset)
+	if errors.Is(err, fs.ErrClosed) {
+		return n, err
+	}
+	if err := f.CheckUnchanged(); err != nil {
+		return 0, err
+	}
+	return n, err
+}
+
 // Close closes the file.
 func (f *File) Close() error {
 	f.prepare.Do(func() {})
