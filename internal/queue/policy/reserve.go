@@ -1,0 +1,115 @@
+package policy
+
+// Reservations. A large job never finds room by chance while small ones keep coming,
+// so room has to be kept for it. But room that is kept stands idle, so it is lent
+// whenever that does more good than harm:
+//
+//	harm = the time by which the borrower should outlast the wait × the owner's urgency
+//	good = the time that the borrower would otherwise wait × its own urgency
+//
+// A job whose limit ends in time does no harm. At first nearly any job may borrow. As
+// the owner's urgency grows only ever shorter ones may, so its devices drain while
+// short jobs still run. Once it is overdue nothing is lent.
+
+import (
+	"cmp"
+	"slices"
+)
+
+// A reservation keeps one device for a waiter.
+type reservation struct {
+	owner  *candidate // nil if the device is not reserved
+	starts float64    // in how many seconds the owner should start
+	spare  space      // what the device will have left beside the owner then
+}
+
+// reserveAll keeps every device that the overdue waiter c could use, since there is no
+// telling which will have room first.
+func (p *planner) reserveAll(c *candidate) {
+	for _, i := range c.Among {
+		if p.usable(c.Waiter, i) {
+			p.keepMemoryOf(i, reservation{owner: c})
+		}
+	}
+	if c.HostBytes > 0 && p.host >= 0 {
+		p.keepMemoryOf(p.host, reservation{owner: c})
+	}
+}
+
+// keepMemoryOf reserves device i, and those that share its memory, unless they are reserved.
+func (p *planner) keepMemoryOf(i int, r reservation) {
+	shared := p.devices[i].inHostMemory() && !(r.owner.Whole && p.devices[i].Unified)
+	for j := range p.devices {
+		same := j == i || (shared && p.devices[j].inHostMemory())
+		if same && p.reservations[j].owner == nil {
+			p.reservations[j] = r
+		}
+	}
+}
+
+// reserveSoonest keeps the devices, of those not yet reserved, on which c should fit first.
+func (p *planner) reserveSoonest(c *candidate) {
+	type option struct {
+		device  int
+		seconds float64
+		space   space
+	}
+	var options []option
+	for _, i := range c.Among {
+		if p.reservations[i].owner != nil {
+			continue
+		}
+		if seconds, space := p.whenFits(c.Waiter, i); seconds != never {
+			options = append(options, option{i, seconds, space})
+		}
+	}
+	count := c.Count
+	if c.Unseen > 0 {
+		// Only the waiter itself can compare all its devices.
+		options = slices.DeleteFunc(options, func(o option) bool { return !slices.Contains(c.Reserved, o.device) })
+		count = len(options)
+	}
+	if len(options) < count {
+		return
+	}
+	slices.SortStableFunc(options, func(a, b option) int { return cmp.Compare(a.seconds, b.seconds) })
+	options = options[:count]
+
+	// The last of several uncertain ends comes later than the latest of their means.
+	var starts float64
+	for _, o := range options {
+		starts += pow(o.seconds, T.Norm)
+	}
+	starts = pow(starts, 1/T.Norm)
+	if c.HostBytes > 0 && p.host >= 0 {
+		seconds, spare := p.whenFits(hostPart(c.Waiter), p.host)
+		starts = max(starts, seconds)
+		spare.room -= c.HostBytes
+		p.keepMemoryOf(p.host, reservation{owner: c, starts: starts, spare: spare})
+	}
+	for _, o := range options {
+		d := &p.devices[o.device]
+		o.space.add(tenant{Claim: Claim{Bytes: d.need(c.Waiter), Whole: d.takenWholeBy(c.Waiter)}})
+		p.keepMemoryOf(o.device, reservation{owner: c, starts: starts, spare: o.space})
+	}
+}
+
+// mayUse reports whether c may take need from device i, as far as reservations go.
+func (p *planner) mayUse(c *candidate, need *Waiter, i int) bool {
+	r := p.reservations[i]
+	switch {
+	case r.owner == nil, r.owner == c:
+		return true
+	case c.InsideHostJob && p.hostIsAwaited:
+		return true // or it could wait for a job that waits for its parent
+	case r.owner.Overdue:
+		return false
+	case c.Overdue, c.Preemptible, p.fits(need, &p.devices[i], r.spare):
+		return true
+	case c.User == r.owner.User && c.Priority != r.owner.Priority:
+		return c.Priority > r.owner.Priority || (c.Length.Known() && c.guess <= r.starts)
+	}
+	harm := c.Length.overrun(r.starts) * r.owner.urgency * T.Base
+	good := (r.starts + T.OwnLength*r.owner.guess) * c.urgency
+	return harm <= good
+}
