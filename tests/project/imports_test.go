@@ -17,6 +17,7 @@ var tiers = [][]string{
 	{"tensorfile", "onnx", "dlpack", "berthtest", "berthprom", "berthprof"},
 	{".", "allot", "ckpt", "internal/memory/trace"},
 	{"internal/queue/ledger", "internal/format", "internal/ort"},
+	{"internal/queue/settings"},
 	{"internal/memory", "internal/queue/policy"},
 	{"internal/driver"},
 	{"internal/system", "internal/testenv"},
@@ -60,6 +61,7 @@ func TestWhatIsLinked(t *testing.T) {
 		purego = "github.com/ebitengine/purego"
 		sys    = "golang.org/x/sys"
 		text   = "golang.org/x/text"
+		toml   = "github.com/pelletier/go-toml/v2" // with x/text, for the administrator's file
 	)
 	modules := func(goos string, args ...string) []string {
 		all := goCommand(t, []string{"GOOS=" + goos}, append([]string{"list", "-deps", "-f", "{{with .Module}}{{.Path}}{{end}}"}, args...)...)
@@ -68,8 +70,8 @@ func TestWhatIsLinked(t *testing.T) {
 	}
 	for _, goos := range []string{"linux", "darwin"} {
 		for packages, allowed := range map[string][]string{
-			". ./berthtest":        {purego, sys},
-			"./tensorfile ./shard": {purego, sys, text},
+			". ./berthtest":        {purego, sys, text, toml},
+			"./tensorfile ./shard": {purego, sys, text, toml},
 			"./allot":              {sys},
 			"./ckpt":               {sys, text},
 		} {
