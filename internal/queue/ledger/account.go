@@ -8,18 +8,21 @@ package ledger
 //
 //	0 ... base            base ... base+leased        beyond
 //	loose                 in the leases, in order     loose
+//
+// When a lease ends, what was in it joins the base. The other leases keep their use,
+// and so what is left of them.
 
 import (
 	"context"
 	"errors"
-	"fmt"
-	"math/rand/v2"
 	"slices"
 	"sync"
 	"time"
-
-	"github.com/berth/berth/internal/text/size"
 )
+
+// ErrHolding comes with [ErrBusy] when an Account may not wait: two that each held
+// what the other waited for would wait for ever.
+var ErrHolding = errors.New("a program that holds a lease does not wait for another")
 
 // An Account is safe for concurrent use. If the directory is unusable, Acquire
 // fails, while the other methods warn once and go by the driver's figures. It
@@ -28,21 +31,22 @@ type Account struct {
 	l      *Ledger
 	parent string
 
-	mu      sync.Mutex
-	loose   *file
-	leases  []*Lease
-	devices []*holding
-	waiting map[*context.CancelCauseFunc]bool
-	closed  bool
+	mu       sync.Mutex
+	loose    *file
+	timer    *time.Timer // tends the loose record, once there is one
+	leases   []*Lease
+	holdings []*holding
+	waits    map[*context.CancelCauseFunc]bool
+	closed   bool
 }
 
 // A holding is an Account's state on one device.
 type holding struct {
 	Device
-	reserved int64
-	base     int64
+	held     int64    // by the program's pool
+	base     int64    // the part of that which is from before its leases
 	growing  int64    // admitted and not yet reported
-	claims   []*int64 // what remains of each short claim
+	setAside []*int64 // what remains of each call of Claim
 	room     int64    // as last seen by Admit; negative if nobody had to be respected
 }
 
@@ -53,76 +57,107 @@ func (l *Ledger) NewAccount(name, parent string) *Account {
 		parent = ""
 	}
 	loose := l.newFile(record{ID: NewID(), Label: label(name), Source: Loose, Parent: parent})
-	return &Account{l: l, parent: parent, loose: loose, waiting: map[*context.CancelCauseFunc]bool{}}
+	return &Account{l: l, parent: parent, loose: loose, waits: map[*context.CancelCauseFunc]bool{}}
 }
 
-func (a *Account) on(d Device) *holding {
-	for _, h := range a.devices {
+// holdingLocked returns the account's state on d. a.mu must be held, as for all methods named so.
+func (a *Account) holdingLocked(d Device) *holding {
+	for _, h := range a.holdings {
 		if h.UUID == d.UUID {
 			return h
 		}
 	}
-	a.devices = append(a.devices, &holding{Device: d, room: -1})
-	return a.devices[len(a.devices)-1]
+	h := &holding{Device: d, room: -1}
+	a.holdings = append(a.holdings, h)
+	return h
 }
 
-func (l *Lease) on(uuid string) int64 {
-	if slices.ContainsFunc(l.devices, func(d Device) bool { return d.UUID == uuid }) {
-		return l.file.Want.Bytes
+// sizeOn returns an Account's lease's claim on a device. Only that Account changes it.
+func (l *Lease) sizeOn(uuid string) int64 {
+	for _, c := range l.file.Claims {
+		if c.UUID == uuid {
+			return c.Bytes
+		}
 	}
 	return 0
 }
 
-// split divides n bytes held on h's device between the leases and the rest.
-func (a *Account) split(h *holding, n int64) (inLeases, leased int64) {
+// splitLocked returns how many of n bytes held on h's device are in the leases, and the leases' size.
+func (a *Account) splitLocked(h *holding, n int64) (inLeases, leased int64) {
 	for _, l := range a.leases {
-		leased += l.on(h.UUID)
+		leased += l.sizeOn(h.UUID)
 	}
 	return min(max(0, n-h.base), leased), leased
 }
 
-func (h *holding) claimed() (n int64) {
-	for _, c := range h.claims {
-		n += *c
+// usesLocked returns each lease's use of h's device.
+func (a *Account) usesLocked(h *holding) []int64 {
+	rest, _ := a.splitLocked(h, h.held)
+	uses := make([]int64, len(a.leases))
+	for i, l := range a.leases {
+		uses[i] = min(rest, l.sizeOn(h.UUID))
+		rest -= uses[i]
+	}
+	return uses
+}
+
+func (h *holding) totalSetAside() (n int64) {
+	for _, remains := range h.setAside {
+		n += *remains
 	}
 	return n
 }
 
-// looseClaim is the loose record's entry for h.
-func (a *Account) looseClaim(h *holding) claim {
-	target := h.reserved + max(h.growing, h.claimed())
-	targetIn, _ := a.split(h, target)
-	usedIn, _ := a.split(h, h.reserved)
-	return h.claim(target-targetIn, h.reserved-usedIn)
+// looseClaimLocked returns the loose record's entry for h.
+func (a *Account) looseClaimLocked(h *holding) claim {
+	target := h.held + max(h.growing, h.totalSetAside())
+	targetInLeases, _ := a.splitLocked(h, target)
+	heldInLeases, _ := a.splitLocked(h, h.held)
+	c := newClaim(h.Device, target-targetInLeases)
+	c.Used = h.held - heldInLeases
+	return c
 }
 
-// publish writes what has changed. a.mu must be held.
-func (a *Account) publish() error {
+// publishLocked writes what has changed, and warns if it cannot.
+func (a *Account) publishLocked() {
 	var claims []claim
-	for _, h := range a.devices {
-		used, _ := a.split(h, h.reserved)
-		for _, l := range a.leases {
-			if n := l.on(h.UUID); n > 0 {
-				a.carryOn(l.report(h.UUID, min(used, n)))
-				used -= min(used, n)
+	for _, h := range a.holdings {
+		for i, used := range a.usesLocked(h) {
+			if a.leases[i].sizeOn(h.UUID) > 0 {
+				a.warnOf(a.leases[i].report(h.UUID, used))
 			}
 		}
-		if c := a.looseClaim(h); c.Bytes > 0 && !h.Host {
+		if c := a.looseClaimLocked(h); c.Bytes > 0 && !h.Host {
 			claims = append(claims, c)
 		}
 	}
-	if a.closed || slices.Equal(claims, a.loose.Claims) && (a.loose.held || claims == nil) {
-		return nil
+	upToDate := slices.Equal(claims, a.loose.Claims) && (a.loose.held || claims == nil)
+	if a.closed || upToDate {
+		return
 	}
 	a.loose.Claims = claims
-	if a.loose.fd < 0 {
-		a.loose.Ticket = a.l.now().UnixNano()
+	a.warnOf(a.loose.hold())
+	if a.timer == nil {
+		a.timer = time.AfterFunc(time.Second, a.tend)
 	}
-	return a.loose.hold()
 }
 
-// carryOn reports the first failure of the ledger.
-func (a *Account) carryOn(err error) {
+// tend puts the loose record back if it has been deleted. Its memory is in use, so the
+// driver's figures count it meanwhile.
+func (a *Account) tend() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.closed {
+		return
+	}
+	a.timer.Reset(time.Second)
+	if len(a.loose.Claims) > 0 && a.loose.deleted() && a.l.parentExists() {
+		a.warnOf(a.loose.hold())
+	}
+}
+
+// warnOf reports the first failure of the ledger.
+func (a *Account) warnOf(err error) {
 	if err != nil {
 		a.l.warnOnce("/", "going on without other processes' claims: "+err.Error())
 	}
@@ -135,44 +170,41 @@ func (a *Account) Acquire(ctx context.Context, r Request, wait bool) (*Lease, er
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	a.mu.Lock()
-	holds := wait && len(a.leases) > 0
 	if a.closed {
 		a.mu.Unlock()
 		return nil, ErrReleased
 	}
-	a.waiting[&cancel] = true
+	holds := len(a.leases) > 0
+	a.waits[&cancel] = true
 	a.mu.Unlock()
 
 	lease, err := a.l.acquire(ctx, r, wait && !holds)
-	if holds && errors.Is(err, ErrBusy) {
+	if wait && holds && errors.Is(err, ErrBusy) {
 		err = errors.Join(ErrHolding, err)
 	}
 
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if delete(a.waiting, &cancel); err != nil {
+	delete(a.waits, &cancel)
+	if err != nil {
 		return nil, err
 	}
 	if a.closed {
 		lease.Release()
 		return nil, ErrReleased
 	}
-	a.stopWaiting(ErrHolding)
+	a.stopWaitsLocked(ErrHolding)
 	for _, d := range lease.devices {
-		h := a.on(d)
-		in, _ := a.split(h, h.reserved)
-		h.base = h.reserved - in
+		h := a.holdingLocked(d)
+		inLeases, _ := a.splitLocked(h, h.held)
+		h.base = h.held - inLeases
 	}
 	a.leases = append(a.leases, lease)
 	return lease, nil
 }
 
-// ErrHolding comes with [ErrBusy] when an Account may not wait: two that each held
-// what the other waited for would wait for ever.
-var ErrHolding = errors.New("a program that holds a lease does not wait for another")
-
-func (a *Account) stopWaiting(cause error) {
-	for cancel := range a.waiting {
+func (a *Account) stopWaitsLocked(cause error) {
+	for cancel := range a.waits {
 		(*cancel)(cause)
 	}
 }
@@ -185,8 +217,11 @@ func (a *Account) Release(l *Lease) {
 	if i < 0 {
 		return
 	}
+	for _, h := range a.holdings {
+		h.base += a.usesLocked(h)[i]
+	}
 	a.leases = slices.Delete(a.leases, i, i+1)
-	a.carryOn(a.publish())
+	a.publishLocked()
 	l.Release()
 }
 
@@ -194,8 +229,8 @@ func (a *Account) Release(l *Lease) {
 func (a *Account) Unused(d Device) int64 {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	h := a.on(d)
-	used, leased := a.split(h, h.reserved)
+	h := a.holdingLocked(d)
+	used, leased := a.splitLocked(h, h.held)
 	return leased - used
 }
 
@@ -204,199 +239,13 @@ func (a *Account) Close() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.closed = true
-	a.stopWaiting(ErrReleased)
+	a.stopWaitsLocked(ErrReleased)
 	a.loose.close()
+	if a.timer != nil {
+		a.timer.Stop()
+	}
 	for _, l := range a.leases {
 		l.Release()
 	}
 	a.leases = nil
-}
-
-// A Room is what a device has for an Account.
-type Room struct {
-	Total, Free int64
-	Available   int64 // after headroom and others' claims; its own leases count as room
-	Unqueued    int64 // the part of that which no waiter has earmarked
-	Promised    int64 // to others, and not yet used by them
-	Reusable    int64 // the part of the caller's cache that counts as room
-}
-
-// Room looks at a device on which the caller holds cached bytes that it can use
-// again. Those count unless they lie in the headroom, outside any lease.
-func (a *Account) Room(d Device, headroom float64, cached int64) (Room, error) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	h := a.on(d)
-	r, err := a.room(h, headroom, true)
-	r.Available, r.Unqueued = max(0, r.Available-h.claimed()), max(0, r.Unqueued-h.claimed())
-	r.Reusable = max(min(cached, r.covered), cached-r.short)
-	return r.Room, err
-}
-
-// Alone is [Account.Room] with no ledger.
-func Alone(d Device, headroom float64, cached int64) (Room, error) {
-	return (&Account{closed: true}).Room(d, headroom, cached)
-}
-
-type room struct {
-	Room
-	short     int64 // how far free memory is below the headroom and the promises
-	covered   int64 // how much of what the account holds is inside leases
-	contested bool  // someone else has been promised something
-	racing    bool  // and may yet give way
-}
-
-// room leaves the account's own short claims out. a.mu must be held.
-func (a *Account) room(h *holding, headroom float64, queue bool) (room, error) {
-	used, leased := a.split(h, h.reserved)
-	var s *scan
-	if !a.closed && (!h.Host || leased > 0) {
-		var err error
-		s, err = a.l.read([]Device{h.Device}, a.loose.ID, false)
-		a.carryOn(err)
-	}
-	if s == nil {
-		total, free, err := h.Memory()
-		n := free - int64(headroom*float64(total))
-		return room{Room: Room{Total: total, Free: free, Available: max(0, n), Unqueued: max(0, n)}, short: max(0, -n)}, err
-	}
-	defer s.close()
-	b, p := s.books[0], newPlan(s)
-	if queue {
-		p.play(nil)
-	}
-	own := b.inside(s.parent(a.parent))
-	for _, l := range a.leases {
-		if sh := b.shares[l.ID()]; sh != nil {
-			own += min(sh.promised, leased-used)
-		}
-	}
-	r := room{Room: Room{Total: b.total, Free: b.free, Promised: max(0, b.promised-own)}}
-	r.Available, r.Unqueued = min(b.free, own+b.available(headroom)), min(b.free, own)
-	if !p.earmarked[b] {
-		r.Unqueued = min(b.free, own+p.room(&want{Headroom: headroom}, b))
-	}
-	r.short, r.covered = max(0, b.headroom(headroom)+b.promised-b.free), used
-	if parent := b.shares[s.parent(a.parent)]; parent != nil {
-		r.covered += parent.bytes
-	}
-	r.contested = r.Promised > 0 || b.taken && own == 0
-	for _, sh := range b.shares {
-		r.racing = r.racing || sh.promised > 0 && (sh.Source == Loose || sh.Source == Measured && sh.Child.PID == 0)
-	}
-	return r, b.err
-}
-
-// secure publishes the change that set makes, and keeps it if enough accepts what
-// a scan then finds. Otherwise it undoes the change and returns a [*BusyError].
-func (a *Account) secure(h *holding, n int64, set func(int64), enough func(room) bool, look func() (room, error)) error {
-	for try := 0; ; try++ {
-		set(n)
-		a.carryOn(a.publish())
-		if c := a.looseClaim(h); c.Bytes == c.Used {
-			return nil // within its leases
-		}
-		a.l.stall()
-		r, err := look()
-		if err == nil && enough(r) {
-			return nil
-		}
-		set(0)
-		a.carryOn(a.publish())
-		if err != nil {
-			return err
-		}
-		if !r.racing || try == 2 {
-			return &BusyError{Status{Reason: fmt.Sprintf("%s of %s is promised to other jobs (see berth top)", size.Format(r.Promised), h.Name)}}
-		}
-		time.Sleep(rand.N(500 * time.Microsecond << try))
-	}
-}
-
-// Claim sets n bytes of a device aside for growth that is about to happen, until
-// release is called. It never waits in line; if polite, it also leaves alone what
-// waiters have earmarked. Without room it returns a [*BusyError].
-func (a *Account) Claim(d Device, n int64, headroom float64, polite bool) (release func(), err error) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	h, remains := a.on(d), new(int64)
-	drop := func() { h.claims = slices.DeleteFunc(h.claims, func(c *int64) bool { return c == remains }) }
-	h.claims = append(h.claims, remains)
-	enough := func(r room) bool { return r.Unqueued >= h.claimed() }
-	look := func() (room, error) { return a.room(h, headroom, polite) }
-	if err := a.secure(h, min(n, maxBytes/1024), func(n int64) { *remains = n }, enough, look); err != nil {
-		drop()
-		return nil, err
-	}
-	return func() {
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		drop()
-		a.carryOn(a.publish())
-	}, nil
-}
-
-// A Gate keeps an Account in step with the pool of one device.
-type Gate struct {
-	a *Account
-	h *holding
-}
-
-// Gate returns the gate for d's pool.
-func (a *Account) Gate(d Device) Gate {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return Gate{a, a.on(d)}
-}
-
-// Admit claims n bytes until the next call of Holding. It refuses only what has
-// been promised to others; whether the rest is there, the driver will say.
-func (g Gate) Admit(n int64) error {
-	a, h := g.a, g.h
-	if h.Host {
-		return nil
-	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if n <= h.claimed() {
-		return nil
-	}
-	enough := func(r room) bool {
-		if h.room = -1; r.contested {
-			h.room = r.Available
-		}
-		return !r.contested || r.Available >= n
-	}
-	look := func() (room, error) {
-		r, _ := a.room(h, 0, false) // as above: the driver will say
-		return r, nil
-	}
-	return a.secure(h, min(n, maxBytes/1024), func(n int64) { h.growing = n }, enough, look)
-}
-
-// Holding records what the pool holds: after growth, and before giving back.
-func (g Gate) Holding(reserved int64) {
-	a, h := g.a, g.h
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	grown := reserved - h.reserved
-	if h.room >= 0 {
-		h.room = max(0, h.room-grown)
-	}
-	for _, c := range h.claims {
-		n := min(*c, max(grown, 0))
-		*c, grown = *c-n, grown-n
-	}
-	h.reserved, h.base, h.growing = reserved, min(h.base, reserved), 0
-	if !h.Host || len(a.leases) > 0 {
-		a.carryOn(a.publish())
-	}
-}
-
-// Room estimates the most that Admit would accept, or is negative if nothing is
-// known to stand in the way. It does not read the ledger.
-func (g Gate) Room() int64 {
-	g.a.mu.Lock()
-	defer g.a.mu.Unlock()
-	return g.h.room
 }

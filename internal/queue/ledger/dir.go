@@ -8,25 +8,24 @@ package ledger
 import (
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
-	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/berth/berth/internal/system/proc"
 )
 
 const (
 	openFlags  = unix.O_NOFOLLOW | unix.O_NONBLOCK | unix.O_CLOEXEC | unix.O_NOCTTY
 	sharedMode = 0o1777
+	fileMode   = 0o644
 )
 
-// A dir is an open directory: the ledger's own, or a folder of the queue.
+// A dir is an open directory: the ledger's own, or a folder of the line.
 type dir struct {
 	l  *Ledger
 	fd int
@@ -59,18 +58,19 @@ func (l *Ledger) fail(err error) error {
 	case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE):
 		remedy = "raise the limit on open files (ulimit -n)"
 	}
-	return fmt.Errorf("cannot use the ledger in %s: %w; %s", l.path, err, remedy)
+	return fmt.Errorf("cannot use the ledger in %s: %w; %s", l.typed, err, remedy)
 }
 
 // open opens the directory. If it is missing and create is false, the error
 // matches fs.ErrNotExist.
 func (l *Ledger) open(create bool) (dir, error) {
-	path := filepath.Clean(l.path) // a trailing slash would follow a link
-	if strings.HasPrefix(l.path, "~") {
+	path := l.path
+	if strings.HasPrefix(l.typed, "~") {
 		return dir{fd: -1}, l.fail(errors.New("no shell has expanded its ~, so write the path in full"))
 	}
-	if create && !filepath.IsAbs(path) {
-		l.warnOnce(".", fmt.Sprintf("the ledger's path %q is relative, so jobs started in other directories are not counted; set %s to a full path", l.path, EnvDir))
+	if create && !filepath.IsAbs(l.typed) {
+		l.warnOnce(".", fmt.Sprintf("the ledger's path %q is relative, so jobs started in other directories are not counted; "+
+			"set %s to a full path", l.typed, EnvDir))
 	}
 	fd, err := openAt(unix.AT_FDCWD, path, unix.O_RDONLY|unix.O_DIRECTORY, 0)
 	if errors.Is(err, unix.ENOENT) && create {
@@ -125,8 +125,10 @@ func (d dir) folder(name string) (dir, error) {
 var buffers = sync.Pool{New: func() any { return new([maxRecord]byte) }}
 
 // list returns the entries with well-formed names, by kind and then by ticket.
-// It may be called once for each time that d is opened.
 func (d dir) list() ([]entry, error) {
+	if _, err := unix.Seek(d.fd, 0, io.SeekStart); err != nil {
+		return nil, err
+	}
 	buf := buffers.Get().(*[maxRecord]byte)
 	defer buffers.Put(buf)
 	var names []string
@@ -156,111 +158,61 @@ func (d dir) list() ([]entry, error) {
 // remove deletes a name if it can. What stays is dead, and is ignored.
 func (d dir) remove(name string) { _ = unix.Unlinkat(d.fd, name, 0) }
 
-// scarce reports whether err is the reader's own lack of resources. That must
-// fail a scan: skipping the file would hand out the memory that it claims.
-func scarce(err error) bool {
-	return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) || errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.ENOLCK)
-}
-
-func (l *Ledger) skip(name string, why error) {
-	l.warnOnce(name, fmt.Sprintf("skipped %q in the ledger %s: %v", name, l.path, why))
-}
-
-func (l *Ledger) warnOnce(key, message string) {
-	if _, again := l.warned.LoadOrStore(key, true); !again && l.warn != nil {
-		l.warn(message)
+// openList opens the directory and lists it. A missing directory has no entries.
+func (l *Ledger) openList() (dir, []entry, error) {
+	top, err := l.open(false)
+	if errors.Is(err, fs.ErrNotExist) {
+		return dir{l, -1}, nil, nil
 	}
-}
-
-// A job is a live record, as read from its file.
-type job struct {
-	record
-	uid int
-}
-
-// load returns the lease in e, or nil if there is none. It deletes a dead file
-// of the caller's own.
-func (d dir) load(e entry) (*job, error) {
-	j, err := d.read(e)
-	switch {
-	case scarce(err):
-		return nil, err
-	case err != nil && !errors.Is(err, unix.ENOENT):
-		d.l.skip(e.name, err)
-	}
-	return j, nil
-}
-
-func (d dir) read(e entry) (*job, error) {
-	fd, err := openAt(d.fd, e.name, unix.O_RDONLY, 0)
 	if err != nil {
-		return nil, err
+		return dir{l, -1}, nil, err
+	}
+	entries, err := top.list()
+	if err != nil {
+		top.close()
+		return dir{l, -1}, nil, l.fail(err)
+	}
+	return top, entries, nil
+}
+
+// openRegular opens a regular file. Anything else is errNoRecord.
+func (d dir) openRegular(name string, flags int) (int, unix.Stat_t, error) {
+	var st unix.Stat_t
+	fd, err := openAt(d.fd, name, flags, 0o600)
+	if err != nil {
+		return -1, st, err
+	}
+	err = unix.Fstat(fd, &st)
+	if err == nil && st.Mode&unix.S_IFMT != unix.S_IFREG {
+		err = errNoRecord
+	}
+	if err != nil {
+		closeFD(fd)
+		return -1, st, err
+	}
+	return fd, st, nil
+}
+
+// createFile makes a small file that every user can read.
+func (d dir) createFile(name string, data []byte) error {
+	fd, _, err := d.openRegular(name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL)
+	if err != nil {
+		return err
 	}
 	defer closeFD(fd)
-	var st unix.Stat_t
-	if err := unix.Fstat(fd, &st); err != nil {
-		return nil, err
+	err = unix.Fchmod(fd, fileMode)
+	if err == nil {
+		_, err = unix.Write(fd, data)
 	}
-	if st.Mode&unix.S_IFMT != unix.S_IFREG || st.Size > maxRecord {
-		return nil, errors.New("it is not a lease")
-	}
-	live, err := locked(fd)
 	if err != nil {
-		return nil, err
+		d.remove(name)
 	}
-	var r record
-	if live || e.kind == kindHeld {
-		if r, err = readRecord(fd, live); err == nil && r.ID != e.id {
-			err = errors.New("its name is not its own")
-		}
-	}
-	if !live && err == nil {
-		_, live = proc.Find(r.Child) // it has closed the descriptor, and its wrapper is dead
-	}
-	if live {
-		if err != nil {
-			return nil, err
-		}
-		return &job{r, int(st.Uid)}, nil
-	}
-	// A child that cannot be seen from here may still keep the lease alive for others.
-	unseen := r.Child.PID != 0 && !proc.Visible(r.Child) && d.l.now().Sub(time.Unix(0, r.Since)) < 30*24*time.Hour
-	if me := os.Geteuid(); !unseen && (me == 0 || me == int(st.Uid)) {
-		if e.kind == kindWaiting {
-			d.remove(entryName(kindBell, e.ticket, e.id))
-		}
-		d.remove(e.name)
-	}
-	return nil, err
+	return err
 }
 
-// readRecord reads until it has a whole record. Skipping a torn one would hand
-// out its memory, and a writer can lose its core halfway through a write, so a bad
-// checksum means junk only in a file that has no writer or has long been quiet.
-func readRecord(fd int, locked bool) (record, error) {
-	buf := buffers.Get().(*[maxRecord]byte)
-	defer buffers.Put(buf)
-	for start, pause := time.Now(), time.Duration(0); ; pause = min(2*pause+time.Microsecond, time.Millisecond) {
-		n, err := unix.Pread(fd, buf[:], 0)
-		if err != nil {
-			return record{}, err
-		}
-		r, err := decode(buf[:n])
-		var st unix.Stat_t
-		if !errors.Is(err, errChecksum) || !locked || unix.Fstat(fd, &st) != nil {
-			return r, err
-		}
-		quiet, tried := time.Since(time.Unix(st.Mtim.Unix())).Abs(), time.Since(start)
-		if pause == time.Millisecond && max(quiet, tried) > staleAfter {
-			return r, err
-		}
-		time.Sleep(pause)
-	}
-}
-
-// sweep deletes what a process left when it died while making its record.
-func (d dir) sweep(e entry) {
-	if d.l.now().Sub(time.Unix(0, e.ticket)) > time.Hour {
-		_, _ = d.read(e) // which deletes it unless it is locked
-	}
+// parentExists reports whether the directory's parent does. Whoever deletes that too has done
+// with the ledger, so nothing makes it again unasked.
+func (l *Ledger) parentExists() bool {
+	_, err := os.Stat(filepath.Dir(l.path))
+	return err == nil
 }

@@ -50,7 +50,7 @@ func TestFirstReleaseOpens(t *testing.T) {
 	for _, path := range files(t, New("testdata/v1", nil)) {
 		data, err := os.ReadFile(path)
 		check(t, err)
-		plant(t, l, strings.TrimPrefix(path, "testdata/v1"), data)
+		plant(t, l, path[strings.Index(path, "testdata/v1")+len("testdata/v1"):], data)
 		// Writing it again loses nothing, so no field has been dropped or renamed.
 		r, err := decode(data)
 		check(t, err)
@@ -109,7 +109,7 @@ func TestJunkHarmsNoOne(t *testing.T) {
 	plant(t, l, "notes.txt", []byte("x"))
 	plant(t, l, "q.0000000000000002.file", nil)
 	check(t, os.Symlink(precious, filepath.Join(l.path, "q.0000000000000001.f/b.0000000000000001.bare")))
-	check(t, os.Symlink(outside, filepath.Join(l.path, entryName(kindFolder, time.Now().Add(time.Hour).UnixNano(), "link"))))
+	check(t, os.Symlink(outside, filepath.Join(l.path, key{time.Now().Add(time.Hour).UnixNano(), "link"}.name(kindFolder))))
 	check(t, os.Mkdir(filepath.Join(l.path, "q.7fffffffffffffff.never"), 0o755))
 
 	r := Request{Devices: gpus(24 * GiB), Bytes: 24 * GiB}
@@ -177,7 +177,7 @@ func TestDirectory(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			l := newLedger(t)
 			check(t, prepare(l.path))
-			l.path += "/"
+			l = New(l.path+"/", nil)
 			_, err1 := l.TryAcquire(r)
 			_, err2 := l.Check()
 			for _, err := range []error{err1, err2} {
@@ -186,24 +186,6 @@ func TestDirectory(t *testing.T) {
 				}
 			}
 		})
-	}
-}
-
-func TestDeletedRecordsComeBack(t *testing.T) {
-	l, r := newLedger(t), Request{Devices: gpus(24 * GiB), Bytes: 20 * GiB}
-	holder := take(t, l, r)
-	waiter, err := l.apply(r, true)
-	check(t, err)
-	defer waiter.giveUp()
-	for range 2 {
-		holder.Used()
-		if lease, _, err := waiter.step(); lease != nil || err != nil {
-			t.Fatalf("the waiter got %v, %v", lease, err)
-		}
-		if running, waiting := count(t, l, Running), count(t, l, Waiting); running != 1 || waiting != 1 {
-			t.Fatalf("%d run and %d wait; want one of each", running, waiting)
-		}
-		check(t, os.RemoveAll(l.path))
 	}
 }
 
@@ -250,7 +232,7 @@ func FuzzDecode(f *testing.F) {
 	f.Add("h.0000000000000001.a", `{"id":"a","parent":"a","claims":[{"uuid":"GPU-0","bytes":5,"used":9,"whole":true}]}`)
 	f.Add("w.0000000000000001.a.ff.1", `{"id":"a","want":{"among":["GPU-0","GPU-0","x"],"count":2,"bytes":1},"earmarks":["y","y","y"]}`)
 	f.Fuzz(func(t *testing.T, name, body string) {
-		if e, ok := parseEntry(name); ok && (e.ticket < 0 || e.bytes < 0 || strings.Contains(e.id, "/")) {
+		if e, ok := parseEntry(name); ok && (e.ticket < 0 || e.instant < 0 || strings.Contains(e.id, "/")) {
 			t.Fatalf("%q parsed as %+v", name, e)
 		}
 		_, _ = decode([]byte(body))
@@ -259,15 +241,20 @@ func FuzzDecode(f *testing.F) {
 			return
 		}
 		r.Owner, r.Child = proc.ID{}, proc.ID{}
-		b := &book{Device: gpus(24 * GiB)[0], total: 24 * GiB, free: 24 * GiB, most: 24 * GiB}
-		b.count([]*job{{record: r}}, owners{}, true)
-		if n := b.available(0); n < 0 || n > b.free {
-			t.Fatalf("available is %d of %d", n, b.free)
+		r.Others = nil
+		l := New("/nonexistent/ledger", nil)
+		s, err := l.scan(gpus(24*GiB, 24*GiB), scanOptions{})
+		check(t, err)
+		s.holders = []*peer{{record: r}}
+		for i, old := range s.tallies {
+			s.tallies[i] = &tally{Device: old.Device, total: old.total, free: old.free, mostFree: old.free}
 		}
-		p := newPlan(&scan{books: []*book{b}})
-		v := p.judge(&r)
-		p.explain(&r.Want, v, 1)
-		p.apply(&r.Want, v)
+		s.count(true)
+		if n := s.tallies[0].available(0); n < 0 || n > 24*GiB {
+			t.Fatalf("available is %d", n)
+		}
+		s.line().waiters = []*waiter{{entry: entry{mask: ^mask(0)}, opened: true, peer: &peer{record: r}}}
+		s.describeWaiters()
 		if data, err := r.encode(0); err == nil {
 			if again, err := decode(data); err != nil || again.ID != r.ID || len(again.Claims) != len(r.Claims) {
 				t.Fatalf("%s came back as %+v, %v", data, again, err)

@@ -1,8 +1,13 @@
 package ledger
 
+// Writing one's own record. The file is made under a temporary name, locked and filled,
+// and only then linked under a name that others read. It keeps that one inode, and so its
+// lock, from waiting to held. If someone deletes it, it is made again with the same key.
+
 import (
 	"errors"
 	"io"
+	"path/filepath"
 
 	"golang.org/x/sys/unix"
 
@@ -17,14 +22,19 @@ type file struct {
 	fd   int // negative until the record is first written
 	size int
 
-	held  bool   // linked into top
-	queue *place // linked into a folder, or nil
+	held    bool           // it is linked into top
+	place   *place         // where it is linked into the line, or nil
+	notices map[key]string // the names under which it asks other leases to yield
 }
 
 func (l *Ledger) newFile(r record) *file {
-	r.Version, r.Owner, r.Ticket = version, proc.Self(), l.now().UnixNano()
+	r.Version = version
+	r.Owner = proc.Self()
+	r.Ticket = l.now().UnixNano()
 	return &file{record: r, l: l, top: dir{fd: -1}, fd: -1}
 }
+
+func (f *file) exists() bool { return f.fd >= 0 }
 
 func (f *file) write() error {
 	data, err := f.encode(f.size)
@@ -32,25 +42,37 @@ func (f *file) write() error {
 		return err
 	}
 	n, err := unix.Pwrite(f.fd, data, 0)
-	if f.size = max(f.size, n); err == nil && n < len(data) {
+	f.size = max(f.size, n)
+	if err == nil && n < len(data) {
 		return io.ErrShortWrite
 	}
 	return err
 }
 
-// create makes the record under a temporary name, locked and filled, and has
-// link give it a name that others read.
-func (f *file) create(link func(from dir, name string) error) (err error) {
-	if f.top, err = f.l.open(true); err != nil {
+func (f *file) openTop(create bool) (err error) {
+	f.top, err = f.l.open(create)
+	if err == nil {
+		_ = unix.Flock(f.top.fd, unix.LOCK_SH|unix.LOCK_NB) // a courtesy; never worth waiting for
+	}
+	return err
+}
+
+// A linker gives the file that is called name in from one more name.
+type linker func(from dir, name string) error
+
+func (f *file) create(link linker) (err error) {
+	if err := f.openTop(true); err != nil {
 		return err
 	}
-	_ = unix.Flock(f.top.fd, unix.LOCK_SH|unix.LOCK_NB) // a courtesy; never worth waiting for
-	name := entryName(kindNew, f.l.now().UnixNano(), f.ID)
-	if f.fd, err = openAt(f.top.fd, name, unix.O_RDWR|unix.O_CREAT|unix.O_EXCL, 0o600); err == nil {
-		defer f.top.remove(name)
-		if err = unix.Fchmod(f.fd, 0o644); err == nil {
-			err = lock(f.fd)
-		}
+	name := key{f.l.now().UnixNano(), f.ID}.name(kindNew)
+	f.fd, err = openAt(f.top.fd, name, unix.O_RDWR|unix.O_CREAT|unix.O_EXCL, 0o600)
+	if err != nil {
+		return f.l.fail(err)
+	}
+	defer f.top.remove(name)
+	err = unix.Fchmod(f.fd, fileMode)
+	if err == nil {
+		err = lock(f.fd)
 	}
 	if err == nil {
 		err = f.write()
@@ -64,33 +86,44 @@ func (f *file) create(link func(from dir, name string) error) (err error) {
 	return nil
 }
 
-// publish writes the record and gives it one more name, by link.
-func (f *file) publish(link func(from dir, name string) error) error {
-	if f.fd >= 0 {
-		from, name := f.top, f.name(kindHeld)
-		if f.queue != nil {
-			from, name = f.queue.folder, f.queue.entry
-		}
-		err := f.write()
-		if err == nil {
-			err = link(from, name)
-		}
-		if err == nil {
-			return nil
-		}
+// publish writes the record and gives it one more name.
+func (f *file) publish(link linker) (err error) {
+	if f.exists() && !f.deleted() {
+		err = f.linkAgain(link)
 		if !errors.Is(err, unix.ENOENT) {
-			return f.l.fail(err)
+			return err
 		}
-		f.close() // someone has deleted it: start again, with the same ticket
 	}
-	err := f.create(link)
+	// The directory may be deleted at any step, and is then made again.
+	for range 3 {
+		f.close()
+		err = f.create(link)
+		if !errors.Is(err, unix.ENOENT) {
+			break
+		}
+	}
 	if err != nil {
 		f.close()
 	}
 	return err
 }
 
-// hold makes the record's claims count.
+func (f *file) linkAgain(link linker) error {
+	from, name := f.top, f.key().name(kindHeld)
+	if f.place != nil {
+		from, name = f.place.folder, f.place.filename
+	}
+	err := f.write()
+	if err == nil {
+		err = link(from, name)
+	}
+	if err != nil {
+		return f.l.fail(err)
+	}
+	return nil
+}
+
+// hold makes the record's claims count, or writes a change to them.
 func (f *file) hold() error {
 	f.State = stateHeld
 	if f.held && !f.deleted() {
@@ -100,7 +133,7 @@ func (f *file) hold() error {
 		return nil
 	}
 	err := f.publish(func(from dir, name string) error {
-		return unix.Linkat(from.fd, name, f.top.fd, f.name(kindHeld), 0)
+		return unix.Linkat(from.fd, name, f.top.fd, f.key().name(kindHeld), 0)
 	})
 	f.held = err == nil
 	return err
@@ -109,27 +142,38 @@ func (f *file) hold() error {
 // withdraw undoes hold.
 func (f *file) withdraw() {
 	if f.held {
-		f.top.remove(f.name(kindHeld))
+		f.top.remove(f.key().name(kindHeld))
 	}
 	f.held, f.State, f.Claims = false, stateWaiting, nil
 }
 
-// deleted reports whether someone, such as a cleaner of /tmp, has removed the file.
+// deleted reports whether readers can no longer find the file, as when a cleaner of /tmp
+// has removed it or the whole directory.
 func (f *file) deleted() bool {
+	name := f.key().name(kindHeld)
+	if !f.held && f.place != nil {
+		name = filepath.Join(f.place.folderName, f.place.filename)
+	}
 	var st unix.Stat_t
-	return unix.Fstat(f.fd, &st) == nil && st.Nlink == 0
+	err := unix.Lstat(filepath.Join(f.l.path, name), &st)
+	return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR)
 }
 
 // close removes the file. It unlocks explicitly, so that a stray process with a
 // copy of the descriptor cannot keep the lease.
 func (f *file) close() {
 	if f.held {
-		f.top.remove(f.name(kindHeld))
+		f.top.remove(f.key().name(kindHeld))
 	}
-	f.leave()
-	if f.fd >= 0 {
+	f.leaveLine()
+	if f.exists() {
 		_ = unlock(f.fd)
 	}
+	f.forget()
+}
+
+// forget closes the descriptors of a file that is not in line, and leaves the file as it is.
+func (f *file) forget() {
 	closeFD(f.fd)
 	f.top.close()
 	f.held, f.fd, f.top.fd, f.size = false, -1, -1, 0

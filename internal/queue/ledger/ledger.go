@@ -1,32 +1,40 @@
 // Package ledger lets the processes of one machine share device memory through a
-// directory, with no daemon and no global lock. It coordinates; it does not enforce.
+// directory, with no daemon and no global lock.
 //
-// A lease is one file with one writer, and lives while that file is locked, so
-// the kernel ends the lease of a dead process. It is in one of two states:
+// A request is one file with one writer, and lives while that file is locked, so the
+// kernel ends the request of a dead process. It is in one of two states:
 //
-//	waiting   linked into a folder of the queue, beside a FIFO that wakes it
-//	held      linked into the directory itself
+//	waiting   linked into a folder of the line, beside a FIFO that wakes it
+//	held      linked into the directory itself; it is then a lease
 //
-// To take a lease, a process looks; if the request fits, it links its file as
-// held and looks again; if it no longer fits, it takes that link away. Of two
-// racers at least one sees the other, and a process stopped between any two
-// steps stops nobody else.
+// To take a lease, a process scans the directory and the devices, and asks package
+// policy whether it may start. If so, it links its file as held and scans again; if the
+// claim no longer fits, it takes that link away. Of two racers at least one sees the
+// other, and a process stopped between any two steps stops nobody else.
 //
-// record.go and dir.go are the stored format, count.go counts memory, plan.go
-// is the policy, line.go and wait.go are the queue, survey.go reports, and
-// account.go serves programs that allocate for themselves.
+// The files of this package, from the bottom up:
+//
+//	record, names, dir, read, file   what is stored, and how it is read and written
+//	line, bell                       the folders of waiters, and how they are woken
+//	shadow, notice, drain, usage     the other things kept in or beside the directory
+//	scan, owners, tally, idle        who holds how much of each device
+//	plan, nested, status             a scan put to the policy, and its answer in words
+//	request, queue, look, grant, sleep   from a request to a lease
+//	lease, watch                     what a holder can do and learn
+//	account, gate                    for programs that allocate for themselves
+//	survey, check                    for berth top and berth doctor
 package ledger
 
 import (
+	"cmp"
 	"errors"
 	"math/rand/v2"
 	"os"
-	"strconv"
+	"path/filepath"
 	"sync"
 	"time"
 
-	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/system/proc"
+	"github.com/berth/berth/internal/queue/settings"
 )
 
 // The environment variables that concern the ledger.
@@ -45,25 +53,36 @@ var (
 	ErrTooLarge = errors.New("the request can never fit")
 	// ErrReleased is the result of using a lease that has ended.
 	ErrReleased = errors.New("the lease has been released")
+	// ErrCancelled ends the wait of a request that was given to [Ledger.Cancel].
+	ErrCancelled = errors.New("the job was cancelled")
 )
 
-// DefaultDir returns $BERTH_LEDGER_DIR, or else the one path that all users
-// agree on. $TMPDIR differs between them, and logind clears /dev/shm.
+// DefaultDir returns $BERTH_LEDGER_DIR, or else the administrator's choice, or else the
+// one path that all users agree on. $TMPDIR differs between them, and logind clears /dev/shm.
 func DefaultDir() string {
 	if dir := os.Getenv(EnvDir); dir != "" {
 		return dir
 	}
-	return "/tmp/berth-ledger"
+	s, _ := settings.Load() // a mistake in the file fails the first request
+	return cmp.Or(s.Ledger, "/tmp/berth-ledger")
 }
 
 // A Ledger is a view of one directory, safe for concurrent use. It keeps nothing open.
 type Ledger struct {
-	path   string
+	typed  string // the path as given
+	path   string // in full, so that a change of directory does not move it
 	warn   func(string)
-	warned sync.Map // names already reported
+	warned sync.Map // the keys given to warnOnce
+
+	settingsMu   sync.Mutex
+	settings     settings.Settings
+	settingsRead Instant // when; 0 until they have been read without error
 
 	// Tests change these.
 	now            func() time.Time
+	instant        func() Instant
+	uid            int // whose requests these are
+	staleAfter     time.Duration
 	stall          func()        // runs between the steps of a claim
 	minSleep       time.Duration // turns polling off
 	skipSecondScan bool
@@ -72,7 +91,42 @@ type Ledger struct {
 // New returns the ledger in dir without touching it; the first lease makes the
 // directory. Warn, which may be nil, hears once of each file that is skipped.
 func New(dir string, warn func(message string)) *Ledger {
-	return &Ledger{path: dir, warn: warn, now: time.Now, stall: func() {}}
+	path, err := filepath.Abs(dir) // which also drops a trailing slash, that would follow a link
+	if err != nil {
+		path = filepath.Clean(dir)
+	}
+	return &Ledger{
+		typed: dir, path: path, warn: warn,
+		now: time.Now, instant: Now, uid: os.Geteuid(), staleAfter: staleAfter, stall: func() {},
+	}
+}
+
+// loadSettings returns the administrator's settings. It reads them again every second,
+// so that all who wait go by the same. A mistake made later does not end a wait.
+func (l *Ledger) loadSettings() (settings.Settings, error) {
+	l.settingsMu.Lock()
+	defer l.settingsMu.Unlock()
+	now := Now()
+	if l.settingsRead != 0 && now.Sub(l.settingsRead) < time.Second {
+		return l.settings, nil
+	}
+	s, err := settings.Load()
+	switch {
+	case err == nil:
+		l.settings = s
+	case l.settingsRead == 0:
+		return s, err
+	default:
+		l.warnOnce(err.Error(), "going on with the earlier settings: "+err.Error())
+	}
+	l.settingsRead = now
+	return l.settings, nil
+}
+
+func (l *Ledger) warnOnce(key, message string) {
+	if _, again := l.warned.LoadOrStore(key, true); !again && l.warn != nil {
+		l.warn(message)
+	}
 }
 
 // NewID returns an id for a lease: eight characters that are easy to type, with
@@ -84,75 +138,4 @@ func NewID() string {
 		id[i] = alphabet[rand.IntN(len(alphabet))]
 	}
 	return string(id)
-}
-
-// A Device is all that the ledger knows of something with memory.
-type Device struct {
-	UUID     string
-	Name     string // for messages, such as "cuda:0"
-	Host     bool   // it is the host itself: use is read from the process table
-	Unified  bool   // a GPU whose memory is the host's
-	Reserved int64  // the part of the total that the driver keeps
-
-	Memory func() (total, free int64, err error)
-	// Processes may be nil. A PID is 0 where it means nothing in this namespace.
-	Processes func() ([]driver.Process, error)
-}
-
-func (d Device) inHostMemory() bool { return d.Host || d.Unified }
-
-// Devices describes drivers' devices to the ledger. Nothing that the ledger does
-// with them opens a context.
-func Devices(devices ...driver.Device) []Device {
-	out := make([]Device, len(devices))
-	for i, d := range devices {
-		info := d.Info()
-		name := string(info.Kind)
-		if info.Kind == driver.CUDA {
-			name += ":" + strconv.Itoa(info.Index)
-		}
-		out[i] = Device{
-			UUID:     info.UUID,
-			Name:     name,
-			Host:     info.Kind == driver.CPU,
-			Unified:  info.Kind != driver.CPU && info.Unified,
-			Reserved: info.Reserved,
-			Memory:   d.Memory,
-		}
-		if w, ok := d.(driver.Watcher); ok {
-			out[i].Processes = func() ([]driver.Process, error) {
-				list, err := w.Processes()
-				if !proc.OnHost() {
-					list = withoutForeignPIDs(list)
-				}
-				return list, err
-			}
-		}
-	}
-	return out
-}
-
-// withoutForeignPIDs serves a container, where the driver may give the host's
-// pids. One that happened to equal a job's would credit that job with memory it
-// has yet to take. So a pid stands only if its process has loaded the driver,
-// or, where that is private, if nothing in the list is amiss.
-func withoutForeignPIDs(list []driver.Process) []driver.Process {
-	out, amiss := make([]driver.Process, len(list)), false
-	var unproven []int
-	for i, p := range list {
-		out[i] = p
-		_, exists := proc.Stat(p.PID)
-		switch mapped, known := proc.Maps(p.PID, "libcuda"); {
-		case !exists, known && !mapped && !p.Graphics:
-			out[i].PID, amiss = 0, true
-		case !mapped:
-			unproven = append(unproven, i)
-		}
-	}
-	if amiss {
-		for _, i := range unproven {
-			out[i].PID = 0
-		}
-	}
-	return out
 }

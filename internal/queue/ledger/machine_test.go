@@ -27,6 +27,7 @@ type card struct {
 	total int64
 	used  map[int]int64 // by pid
 	quirk string
+	load  float64
 }
 
 func (c *card) set(pid int, n int64) {
@@ -62,7 +63,7 @@ func (c *card) processes() (list []driver.Process, err error) {
 		case "nobytes":
 			n = -1
 		}
-		list = append(list, driver.Process{PID: pid, Bytes: n, Graphics: c.quirk == "desktop"})
+		list = append(list, driver.Process{PID: pid, Bytes: n, Graphics: c.quirk == "desktop", Server: c.quirk == "server"})
 	}
 	slices.SortFunc(list, func(a, b driver.Process) int { return a.PID - b.PID })
 	return list, nil
@@ -72,7 +73,7 @@ func newCards(totals ...int64) (cards []*card, devices []Device) {
 	for i, total := range totals {
 		c := &card{total: total, used: map[int]int64{}}
 		cards = append(cards, c)
-		devices = append(devices, Device{UUID: fmt.Sprint("GPU-", i), Name: fmt.Sprint("cuda:", i), Memory: c.memory, Processes: c.processes})
+		devices = append(devices, Device{UUID: fmt.Sprint("GPU-", i), Name: fmt.Sprint("cuda:", i), Memory: c.memory, Processes: c.processes, Load: func() float64 { return c.load }})
 	}
 	return cards, devices
 }
@@ -165,11 +166,11 @@ func await[T any](t testing.TB, c <-chan T) T {
 	}
 }
 
-// files lists what is in the ledger, folders aside.
+// files lists what is in the ledger, but for folders and the record of past use.
 func files(t testing.TB, l *Ledger) (names []string) {
 	t.Helper()
 	check(t, filepath.WalkDir(l.path, func(path string, d os.DirEntry, err error) error {
-		if err == nil && !d.IsDir() {
+		if err == nil && !d.IsDir() && d.Name()[0] != kindUsage {
 			names = append(names, path)
 		}
 		return err

@@ -1,230 +1,260 @@
 package ledger
 
-// The policy. Every process that looks plays the queue forward from its head, by
-// the same rules:
+// A scan is put to the policy here, for waiters and for berth top alike.
 //
-//   - A waiter that fits on devices which nobody ahead has earmarked is about to
-//     start, so its claim is counted as made.
-//   - Otherwise it earmarks the devices that it is closest to fitting, and keeps
-//     them. Later tickets may take only other devices, so those drain and nobody
-//     starves.
-//   - It is passed over while it is stalled, or would not fit even if every lease
-//     ended.
-//
-// Only a waiter sees all of its own devices for sure, so it writes its earmarks
-// down, and others go by those where it has.
+// Every process that looks reaches the same plan, as far as it sees the same devices. Where
+// it sees fewer than another waiter does, it goes by the conclusions that this waiter has
+// written into its record.
 
 import (
 	"cmp"
 	"slices"
 	"time"
+
+	"github.com/berth/berth/internal/queue/policy"
+	"github.com/berth/berth/internal/system/proc"
 )
 
-const (
-	// nearby is how many waiters a reader opens before it goes by their names.
-	nearby = 12
-	// maxRings bounds the waiters that one look wakes. Each of them wakes more.
-	maxRings = 4
-)
-
-// A plan is a scan with the queue played forward to some point.
+// A plan is the policy's answer to a scan. Its devices are the scan's tallies, in order.
 type plan struct {
 	*scan
-	starting  map[*book]int64 // claims of waiters that fit
-	earmarked map[*book]bool
+	policy.Plan
+	state       policy.State
+	waiting     []*waiter // one for each of state.Waiters
+	like        []*peer   // each one's record or, if it is unopened, that of the first in its class
+	running     []*peer   // one for each of state.Holders; nil for a claim whose record is missing
+	predictions []policy.Prediction
 }
 
-func newPlan(s *scan) *plan { return &plan{s, map[*book]int64{}, map[*book]bool{}} }
-
-// A verdict is what a request can do at its point of the plan.
-type verdict struct {
-	take     []*book // if it fits
-	earmarks []*book // if not
-	aside    bool
-}
-
-// room is what w could claim on b, earmarks aside.
-func (p *plan) room(w *want, b *book) int64 {
-	return max(0, b.available(w.Headroom)-p.starting[b])
-}
-
-func (p *plan) fits(w *want, b *book) bool {
-	if w.Whole {
-		return b.err == nil && !b.occupied && !b.taken && !b.foreign && p.starting[b] == 0
+// plan asks the policy about the waiters that compete for the scan's devices. Those for
+// which passOver, if it is not nil, returns true are left out.
+func (s *scan) plan(passOver func(*waiter) bool) *plan {
+	p := &plan{scan: s}
+	p.state.Settings = policy.Settings{
+		GPUsPerUser: s.settings.GPUsPerUser, JobsPerGPU: s.settings.JobsPerGPU, MaxWait: s.settings.MaxWait,
 	}
-	return p.room(w, b) >= w.Bytes
+	p.addWaiters(passOver)
+	p.addDevices()
+	p.addHolders()
+	p.addUsers()
+	p.Plan = policy.Decide(&p.state)
+	return p
 }
 
-// viable reports whether w would fit on b if every lease ended.
-func viable(w *want, b *book) bool {
-	if w.Whole {
-		return b.err == nil && !b.foreign
-	}
-	return b.potential(w.Headroom) >= w.Bytes
-}
-
-// candidates returns the books that r asks among, in its order, and how many of
-// its devices are out of sight.
-func (p *plan) candidates(w *want) (books []*book, unseen int) {
-	for _, uuid := range w.Among {
-		i := slices.IndexFunc(p.books, func(b *book) bool { return b.UUID == uuid })
-		if i < 0 && w.Host && !w.Whole {
-			i = slices.IndexFunc(p.books, func(b *book) bool { return b.inHostMemory() })
+func (p *plan) addDevices() {
+	anyWhole := slices.ContainsFunc(p.state.Waiters, func(w policy.Waiter) bool { return w.Whole })
+	for _, t := range p.tallies {
+		d := policy.Device{
+			Total:     t.total,
+			Room:      t.free - t.promised + t.ownUse(),
+			Potential: min(t.total-t.Reserved, t.mostFree+t.returning),
+			Host:      t.Host,
+			Unified:   t.Unified,
+			Exclusive: t.Exclusive,
+			Closed:    t.drained || t.err != nil,
 		}
+		// With nothing to choose between and nobody to keep out, the driver need not be asked for its load.
+		if anyWhole || t.Exclusive || len(p.tallies) > 1 {
+			d.Busy = t.outsideBlocker() != ""
+		}
+		p.state.Devices = append(p.state.Devices, d)
+	}
+}
+
+// addHolders adds each lease together with those nested in it, since they end with it.
+func (p *plan) addHolders() {
+	askedToYield := p.top.yieldNotices(p.entries)
+	for _, h := range p.holders {
+		if h == p.self || h.Source == Loose {
+			continue
+		}
+		holder := policy.Holder{User: h.uid, Ran: p.ran(h), Length: h.length(), Preemptible: p.willYield(h, askedToYield)}
+		for i, t := range p.tallies {
+			s := t.shareOf[h]
+			occupies := s.anyInTree(func(s *share) bool { return s != t.self && s.occupies() })
+			if s.parent == nil && (occupies || s.claimed() > 0) {
+				whole := s.anyInTree(func(s *share) bool { return s.whole })
+				holder.Claims = append(holder.Claims, policy.Claim{Device: i, Bytes: s.promised + s.mostUsed, Whole: whole, Indirect: !occupies})
+			}
+		}
+		p.state.Holders = append(p.state.Holders, holder)
+		p.running = append(p.running, h)
+	}
+	for i, t := range p.tallies {
+		for _, bytes := range t.unrecorded {
+			p.state.Holders = append(p.state.Holders, policy.Holder{User: -1, Claims: []policy.Claim{{Device: i, Bytes: bytes}}})
+			p.running = append(p.running, nil)
+		}
+	}
+}
+
+func (s *scan) ran(h *peer) time.Duration {
+	if h.Started == 0 {
+		return max(0, s.now.Sub(time.Unix(0, cmp.Or(h.Since, h.Ticket))))
+	}
+	return s.instant.Sub(h.Started)
+}
+
+func (s *scan) maxWait() time.Duration { return cmp.Or(s.settings.MaxWait, policy.DefaultMaxWait) }
+
+// willYield reports whether h can be counted on to give its room back when asked. One that
+// was overdue when it started keeps its room, or it might never finish.
+func (p *plan) willYield(h *peer, asked map[key]Instant) bool {
+	if !h.Preemptible || h.Left != 0 || h.Started.Sub(h.Arrived) >= p.maxWait() {
+		return false
+	}
+	if since, was := asked[h.key()]; was && p.instant.Sub(since) > yieldWithin {
+		return false
+	}
+	owner, runs := proc.Find(h.Owner)
+	return (runs && !owner.Stopped) || !proc.Visible(h.Owner)
+}
+
+func (p *plan) addWaiters(passOver func(*waiter) bool) {
+	devices := make([]Device, len(p.tallies))
+	for i, t := range p.tallies {
+		devices[i] = t.Device
+	}
+	waiters := p.line().matching(masksOf(devices))
+	firsts := p.line().openFirsts(waiters, -1)
+	inOrder := 0 // how many come no later than the last waiter of another version
+	for _, w := range waiters {
+		like := w.peer
+		if !w.opened && firsts[w.class] != nil {
+			like = firsts[w.class].peer
+		}
+		if like == nil || w.stalled || like.Parent != "" || (passOver != nil && passOver(cmp.Or(firsts[w.class], w))) {
+			continue
+		}
+		described, competes := p.describeWaiter(w, like)
+		if !competes {
+			continue
+		}
+		p.state.Waiters = append(p.state.Waiters, described)
+		p.waiting = append(p.waiting, w)
+		p.like = append(p.like, like)
+		if like.Version != version {
+			inOrder = len(p.waiting)
+		}
+	}
+	for i := range inOrder {
+		p.state.Waiters[i].InOrder = true
+	}
+}
+
+// describeWaiter returns w, whose record is r or like it, as the policy sees it, and whether
+// it competes for any scanned device.
+func (p *plan) describeWaiter(w *waiter, r *peer) (policy.Waiter, bool) {
+	out := policy.Waiter{
+		User: r.uid, Waited: p.instant.Sub(w.instant), Class: w.class, Priority: r.Priority, Length: r.length(),
+		Count: r.Want.Count, Bytes: r.Want.Bytes, Whole: r.Want.Whole, HostBytes: r.Want.HostBytes,
+		Headroom: r.Want.Headroom, Order: r.Want.Order,
+		Preemptible: r.Preemptible, InsideHostJob: r.InHostJob, HostShort: r.HostShort,
+	}
+	if r.InHostJob {
+		out.HostBytes = 0 // it draws that from its parent, and never waits in line for it
+	}
+	if w.opened {
+		out.More = r.More
+	}
+	if w.class == 0 {
+		out.Class = hash(w.filename)
+		out.Waited = max(0, p.now.Sub(time.Unix(0, w.ticket)))
+	}
+	for _, uuid := range r.Want.Among {
+		i := p.indexOf(uuid, &r.Want)
 		if i < 0 {
-			unseen++
-		} else if !slices.Contains(books, p.books[i]) {
-			books = append(books, p.books[i])
+			out.Unseen++
+		} else if !slices.Contains(out.Among, i) {
+			out.Among = append(out.Among, i)
+			out.Headroom = max(out.Headroom, p.tallies[i].minHeadroom)
+		}
+		if i >= 0 && slices.Contains(r.Reservations, uuid) {
+			out.Reserved = append(out.Reserved, i)
 		}
 	}
-	return books, unseen
+	// Only the waiter itself can tell that it has no hope on devices that are out of sight,
+	// or by the rules of another version.
+	if r.Hopeless && !w.own && (out.Unseen > 0 || r.Version != version) {
+		out.Unseen, out.Reserved = 0, nil
+		out.Count = len(out.Among) + 1
+	}
+	competes := slices.ContainsFunc(p.tallies, func(t *tally) bool { return r.Want.competesFor(t.Device) })
+	return out, competes && r.Want.Count > 0
 }
 
-// choose returns the devices that w takes of those that it fits, or nil.
-func choose(w *want, fitting []*book, room func(*book) int64) []*book {
-	if len(fitting) < w.Count || w.Count == 0 {
-		return nil
+// indexOf returns the scanned device that stands for uuid in w, or -1.
+func (p *plan) indexOf(uuid string, w *want) int {
+	i := slices.IndexFunc(p.tallies, func(t *tally) bool { return t.UUID == uuid })
+	if i < 0 && w.Host && !w.Whole {
+		return slices.IndexFunc(p.tallies, func(t *tally) bool { return t.inHostMemory() })
 	}
-	if sign := 1; w.Order != Listed && !w.Whole {
-		if w.Order == Disperse {
-			sign = -1
-		}
-		slices.SortStableFunc(fitting, func(a, b *book) int { return sign * cmp.Compare(room(a), room(b)) })
-	}
-	return fitting[:w.Count]
+	return i
 }
 
-func (p *plan) judge(r *record) verdict {
-	w := &r.Want
-	books, unseen := p.candidates(w)
-	var fitting, open []*book
-	hopes := 0
-	for _, b := range books {
-		// An earmark outlasts a moment's doubt, as when a job that has ended is still freeing memory.
-		if !viable(w, b) && !slices.Contains(r.Earmarks, b.UUID) {
-			continue
-		}
-		if hopes++; p.earmarked[b] {
-			continue
-		}
-		if open = append(open, b); p.fits(w, b) {
-			fitting = append(fitting, b)
+func (p *plan) addUsers() {
+	waiters := p.state.Waiters
+	users := map[int]policy.User{}
+	if slices.ContainsFunc(waiters, func(w policy.Waiter) bool { return w.User != waiters[0].User }) {
+		for uid, use := range p.recentUse() {
+			users[uid] = policy.User{RecentUse: use}
 		}
 	}
-	if take := choose(w, fitting, func(b *book) int64 { return p.room(w, b) }); take != nil {
-		return verdict{take: take}
+	for uid, gpus := range p.gpusByUser() {
+		user := users[uid]
+		user.UnseenGPUs = len(slices.DeleteFunc(gpus, func(uuid string) bool { return p.tallyOf(uuid) != nil }))
+		users[uid] = user
 	}
-	if hopes+unseen < w.Count || unseen > 0 && r.Aside {
-		return verdict{aside: true}
-	}
-	count := w.Count
-	for _, uuid := range r.Earmarks {
-		if !slices.ContainsFunc(books, func(b *book) bool { return b.UUID == uuid }) && unseen > 0 {
-			count--
-		}
-	}
-	closeness := func(b *book) int64 {
-		switch {
-		case slices.Contains(r.Earmarks, b.UUID):
-			return 2 * maxBytes
-		case w.Whole:
-			return -b.claimed - p.starting[b]
-		}
-		return p.room(w, b)
-	}
-	slices.SortStableFunc(open, func(a, b *book) int { return cmp.Compare(closeness(b), closeness(a)) })
-	return verdict{earmarks: open[:max(0, min(count, len(open)))]}
+	p.state.Users = users
 }
 
-func (p *plan) apply(w *want, v verdict) {
-	for _, b := range p.books {
-		same := func(other *book) bool {
-			return other == b || !w.Whole && other.inHostMemory() && b.inHostMemory()
-		}
-		if slices.ContainsFunc(v.earmarks, same) {
-			p.earmarked[b] = true
-		}
-		if slices.ContainsFunc(v.take, same) && w.Whole {
-			p.starting[b] += b.total
-		} else if slices.ContainsFunc(v.take, same) {
-			p.starting[b] += w.Bytes
-		}
-	}
-}
-
-// matters reports whether, going by its name, w could take or earmark anything.
-func (p *plan) matters(w *waiter, far bool) bool {
-	return slices.ContainsFunc(p.books, func(b *book) bool {
-		return w.mask.covers(b.mask) && !p.earmarked[b] && (!far || viable(&want{Bytes: w.bytes, Whole: w.bytes == 0}, b))
-	})
-}
-
-// silent reports whether w should be asked to show that it lives.
-func (p *plan) silent(w *waiter) bool {
-	return p.now.Sub(time.Unix(0, w.Heartbeat)).Abs() > 2*heartbeat
-}
-
-// An outlook is what one process learns from playing the queue forward.
-type outlook struct {
-	verdict
-	status Status
-	ahead  []*waiter // all before it that may want its devices
-}
-
-// play serves the waiters in order, with me at its place or else at the end. It
-// rings those that can start, and those that hold others up and have not been
-// heard from lately. With a nil record it only serves the queue.
-func (p *plan) play(me *record) (o outlook) {
-	opened, rings, found := 0, 0, false
-	ahead := make([]int, len(p.books))
-	arrive := func() {
-		found, o.verdict = true, p.judge(me)
-		if o.take == nil {
-			o.status = p.explain(&me.Want, o.verdict, slices.Min(ahead)+1)
-		}
-		p.apply(&me.Want, o.verdict)
-	}
-	for w := range p.line.all {
-		if me != nil && w.id == me.ID {
-			// Those first in line look out for the rest, who poll seldom.
-			if arrive(); o.take != nil || slices.Min(ahead) > 0 {
-				break
-			}
-			continue
-		}
-		if (found || me == nil) && (len(p.earmarked) == len(p.books) || rings >= maxRings && found) {
-			break
-		}
-		if !slices.ContainsFunc(p.books, func(b *book) bool { return w.mask.covers(b.mask) }) || p.books[0].shares[w.id] != nil {
-			continue
-		}
-		matters := p.matters(w, opened >= nearby)
-		if matters || opened < nearby && !found {
-			if !p.line.load(w) || w.stalled || w.Parent != "" {
-				continue
-			}
-			opened++
-		}
-		if !found {
-			o.ahead = append(o.ahead, w)
-			for i, b := range p.books {
-				if w.job == nil && w.mask.covers(b.mask) || w.job != nil && w.Want.includes(b.Device) {
-					ahead[i]++
-				}
+// gpusByUser returns the UUIDs of the GPUs on which each user's leases have claims, but
+// for those that would yield.
+func (s *scan) gpusByUser() map[int][]string {
+	gpus := map[int][]string{}
+	for _, h := range s.holders {
+		for _, c := range h.Claims {
+			counts := h.Source != Loose && !h.Preemptible && c.onGPU() && c.Bytes > 0
+			if counts && !slices.Contains(gpus[h.uid], c.UUID) {
+				gpus[h.uid] = append(gpus[h.uid], c.UUID)
 			}
 		}
-		if !matters {
-			continue
+	}
+	return gpus
+}
+
+// roomAfterStarts returns what a request with this headroom could claim on device i once
+// the waiters that may start have done so.
+func (p *plan) roomAfterStarts(i int, headroom float64) int64 {
+	t := p.tallies[i]
+	return max(0, min(t.available(headroom)+t.ownUse(), p.Room[i]-t.headroom(headroom)))
+}
+
+// unreservedRoom is roomAfterStarts for one that does not stand in line.
+func (p *plan) unreservedRoom(i int, headroom float64) int64 {
+	if p.Reserved[i] || p.tallies[i].drained {
+		return 0
+	}
+	return p.roomAfterStarts(i, headroom)
+}
+
+// places returns each waiter's place in line, from 1: the best that it has for any of its devices.
+func (p *plan) places() []int {
+	places := make([]int, len(p.waiting))
+	ahead := make([]int, len(p.tallies))
+	for _, index := range p.Order {
+		among := p.state.Waiters[index].Among
+		for n, i := range among {
+			if n == 0 || ahead[i] < places[index] {
+				places[index] = ahead[i]
+			}
 		}
-		v := p.judge(&w.record)
-		p.apply(&w.Want, v)
-		if v.take != nil && rings < maxRings || !v.aside && p.silent(w) {
-			p.line.ring(w)
-			rings++
+		places[index]++
+		for i, t := range p.tallies {
+			if slices.Contains(among, i) || (t.inHostMemory() && p.like[index].Want.competesFor(t.Device)) {
+				ahead[i]++
+			}
 		}
 	}
-	if me != nil && !found {
-		arrive()
-	}
-	return o
+	return places
 }

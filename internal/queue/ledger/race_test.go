@@ -270,9 +270,7 @@ func count(t *testing.T, l *Ledger, state State) (n int) {
 func TestRingsAloneDrainTheLineInOrder(t *testing.T) {
 	l, r := newLedger(t), Request{Devices: gpus(24 * GiB), Bytes: 20 * GiB}
 	l.minSleep = time.Hour
-	frozen := time.Now().Add(-time.Hour) // no waiter is ever late
-	var ticks atomic.Int64
-	l.now = func() time.Time { return frozen.Add(time.Duration(ticks.Add(1))) }
+	l.staleAfter = time.Hour
 	n := 2*folderSize + 5
 	if testenv.Long() {
 		n = 2000
@@ -393,8 +391,7 @@ func TestInheritedDescriptor(t *testing.T) {
 
 	lease = take(t, l, r)
 	stop := inherit(lease)
-	closeFD(lease.file.fd) // as if the wrapper had died
-	lease.file.fd = -1
+	lease.Forget() // as if the wrapper had died
 	wantAvailable(t, l, r.Devices, 4*GiB)
 	stop()
 	wantAvailable(t, l, r.Devices, 24*GiB)

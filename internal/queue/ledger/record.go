@@ -1,12 +1,13 @@
 package ledger
 
-// The stored format. A file holds
+// The stored form of a request or lease. A file holds
 //
 //	{"crc32":"89abcdef","record":{...}}
 //
 // and then spaces, so that one pwrite replaces it whole. The checksum covers the
-// bytes of the inner object. Later versions only add fields, to the record and to
-// the end of a name, and a reader honours the claims of any version.
+// bytes of the inner object. Later versions only add fields, and a reader honours
+// the claims of any version. Versions differ in their policy, so a waiter of another
+// version is served in order of arrival, which all versions can agree on.
 
 import (
 	"bytes"
@@ -14,19 +15,21 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"hash/fnv"
 	"slices"
 	"strconv"
-	"strings"
+	"time"
 
+	"github.com/berth/berth/internal/queue/policy"
 	"github.com/berth/berth/internal/system/proc"
 )
 
 const (
-	version   = 1
+	version   = 2
 	maxRecord = 16 << 10
 	maxLabel  = 200     // bytes
 	maxBytes  = 1 << 50 // of one claim; far above any device, far below overflow
+	maxCount  = 1 << 20 // of devices, or of jobs behind a waiter
+	maxOthers = 64      // processes that one record names beside its child
 )
 
 // A Source says how a lease's use becomes known.
@@ -41,19 +44,6 @@ const (
 	Loose Source = "loose"
 )
 
-// An Order says which of the devices with room a request takes. Ties go by the
-// order of [Request.Devices].
-type Order string
-
-const (
-	// Pack takes the fullest, which keeps the others free for large jobs.
-	Pack Order = ""
-	// Disperse takes the emptiest.
-	Disperse Order = "disperse"
-	// Listed takes the first.
-	Listed Order = "listed"
-)
-
 // The states of a record. Where its file is linked has the last word.
 const (
 	stateWaiting = "waiting"
@@ -64,7 +54,7 @@ type record struct {
 	Version   int     `json:"version"`
 	ID        string  `json:"id"`
 	State     string  `json:"state"`
-	Ticket    int64   `json:"ticket"`          // arrival, in Unix nanoseconds, as are the next two
+	Ticket    int64   `json:"ticket"`          // when it was made, in Unix nanoseconds, as are the next two
 	Heartbeat int64   `json:"heartbeat"`       // when a waiter last woke
 	Since     int64   `json:"since,omitempty"` // when it became held
 	Label     string  `json:"label"`
@@ -75,19 +65,56 @@ type record struct {
 	Want      want    `json:"want,omitzero"`
 	Claims    []claim `json:"claims,omitempty"`
 
-	Earmarks []string `json:"earmarks,omitempty"`
-	Aside    bool     `json:"aside,omitempty"` // it would not fit even if every lease ended
+	// What a waiter last concluded, for those who see fewer devices than it does.
+	Reservations []string `json:"earmarks,omitempty"`
+	Hopeless     bool     `json:"aside,omitempty"` // it would not fit even if every lease ended
+
+	// The rest is new in version 2.
+
+	HostShort bool `json:"host_short,omitempty"` // a waiter's conclusion too: the host lacks Want.HostBytes
+
+	Arrived Instant `json:"arrived,omitempty"`
+	Started Instant `json:"started,omitempty"`
+	Charged Instant `json:"charged,omitempty"` // up to when its time is in its user's usage file; 0 if it costs nothing
+	Left    Instant `json:"left,omitempty"`    // when its command ended and left Others behind
+
+	Command     uint16          `json:"command,omitempty"` // a hash, too short to give the command away
+	Group       string          `json:"group,omitempty"`
+	More        int             `json:"more,omitempty"`
+	Priority    int             `json:"priority,omitempty"`
+	Limit       time.Duration   `json:"limit,omitempty"`
+	Estimate    policy.Estimate `json:"estimate,omitzero"`
+	Preemptible bool            `json:"preemptible,omitempty"`
+	InHostJob   bool            `json:"in_host_job,omitempty"` // it waits inside a job that holds only host memory
+
+	Dispatched bool      `json:"dispatched,omitempty"` // its owner is a dispatcher, which serves other jobs too
+	ForPID     bool      `json:"for_pid,omitempty"`    // its child ran before it asked
+	Forking    uint64    `json:"forking,omitempty"`    // proc.Now, just before the owner started its child
+	Others     []proc.ID `json:"others,omitempty"`     // more processes whose memory is the lease's
 }
 
 // A want is a request as others need to know it.
 type want struct {
-	Among    []string `json:"among"`
-	Count    int      `json:"count"`
-	Bytes    int64    `json:"bytes"`
-	Whole    bool     `json:"whole,omitempty"`
-	Order    Order    `json:"order,omitempty"`
-	Headroom float64  `json:"headroom,omitempty"`
-	Host     bool     `json:"host,omitempty"` // of host memory, under whichever device's name
+	Among     []string `json:"among"`
+	Count     int      `json:"count"`
+	Bytes     int64    `json:"bytes"`
+	Whole     bool     `json:"whole,omitempty"`
+	Order     Order    `json:"order,omitempty"`
+	Headroom  float64  `json:"headroom,omitempty"`
+	Host      bool     `json:"host,omitempty"`       // it is for host memory, under whichever device's name
+	HostBytes int64    `json:"host_bytes,omitempty"` // host memory beside the devices
+
+	// HiddenCount stands for Count in the file of a hopeless waiter. Version 1 knows
+	// fewer reasons to pass a waiter over, but does pass one that asks for no device.
+	HiddenCount int `json:"hidden_count,omitempty"`
+}
+
+func (w *want) claimsNothing() bool { return w.Bytes == 0 && !w.Whole && w.HostBytes == 0 }
+
+// competesFor reports whether w may take some of d's memory.
+func (w *want) competesFor(d Device) bool {
+	wantsHostMemory := w.HostBytes > 0 || (w.Host && !w.Whole)
+	return slices.Contains(w.Among, d.UUID) || (wantsHostMemory && d.inHostMemory())
 }
 
 type claim struct {
@@ -97,10 +124,26 @@ type claim struct {
 	Whole   bool   `json:"whole,omitempty"`
 	Host    bool   `json:"host,omitempty"`    // of host memory
 	Unified bool   `json:"unified,omitempty"` // and taken through a GPU
+	Total   int64  `json:"total,omitempty"`   // the device's size, as the holder saw it
 }
 
-func (d Device) claim(bytes, used int64) claim {
-	return claim{UUID: d.UUID, Bytes: bytes, Used: used, Host: d.inHostMemory(), Unified: d.Unified}
+func newClaim(d Device, bytes int64) claim {
+	return claim{UUID: d.UUID, Bytes: bytes, Host: d.inHostMemory(), Unified: d.Unified}
+}
+
+// takesFrom reports whether c takes from d's memory. Taking a unified GPU whole keeps
+// others off that GPU, and does not close the host.
+func (c claim) takesFrom(d Device) bool {
+	return c.UUID == d.UUID || (c.Host && !c.Whole && d.inHostMemory())
+}
+
+func (c claim) onGPU() bool { return !c.Host || c.Unified }
+
+// fraction returns n as a part of the claim's device.
+func (c claim) fraction(n int64) float64 { return min(1, float64(n)/float64(max(c.Total, c.Bytes, 1))) }
+
+func (r *record) length() policy.Length {
+	return policy.Length{Limit: max(0, r.Limit), Estimate: r.Estimate}
 }
 
 const (
@@ -108,11 +151,18 @@ const (
 	recordMid  = `","record":`
 )
 
-var errChecksum = errors.New("its checksum is wrong")
+var (
+	errChecksum = errors.New("its checksum is wrong")
+	errNoRecord = errors.New("it is not a lease")
+)
 
 // encode returns the file's contents, padded to at least n bytes.
 func (r *record) encode(n int) ([]byte, error) {
-	body, err := json.Marshal(r)
+	stored := *r
+	if r.Hopeless && r.Version > 1 {
+		stored.Want.Count, stored.Want.HiddenCount = 0, r.Want.Count
+	}
+	body, err := json.Marshal(&stored)
 	if err != nil {
 		return nil, err
 	}
@@ -122,130 +172,44 @@ func (r *record) encode(n int) ([]byte, error) {
 	}
 	// Rounding up leaves room to grow in blocks that a disk which fills has already given.
 	n = max(n, (len(data)/1024+1)*1024)
-	return append(append(data, bytes.Repeat([]byte{' '}, n-len(data)-1)...), '\n'), nil
+	data = append(data, bytes.Repeat([]byte{' '}, n-len(data)-1)...)
+	return append(data, '\n'), nil
 }
 
 func decode(data []byte) (record, error) {
-	rest, head := bytes.CutPrefix(bytes.TrimRight(data, " \n"), []byte(recordHead))
-	sum, rest, mid := bytes.Cut(rest, []byte(recordMid))
-	if !head || !mid {
-		return record{}, errors.New("it is not a lease")
+	rest, hasHead := bytes.CutPrefix(bytes.TrimRight(data, " \n"), []byte(recordHead))
+	sum, rest, hasMid := bytes.Cut(rest, []byte(recordMid))
+	if !hasHead || !hasMid {
+		return record{}, errNoRecord
 	}
 	body := bytes.TrimSuffix(rest, []byte("}"))
 	if n, err := strconv.ParseUint(string(sum), 16, 32); err != nil || uint32(n) != crc32.ChecksumIEEE(body) {
 		return record{}, errChecksum
 	}
 	var r record
-	if err := json.Unmarshal(body, &r); err != nil {
+	err := json.Unmarshal(body, &r)
+	if _, wrongType := errors.AsType[*json.UnmarshalTypeError](err); wrongType && r.Version > version {
+		err = nil // the other fields have been read, and its claims must count
+	}
+	if err != nil {
 		return record{}, err
 	}
-	sane := r.Want.Bytes >= 0 && r.Want.Bytes <= maxBytes && r.Want.Count >= 0 && r.Want.Headroom >= 0 && r.Want.Headroom <= 1
-	for _, c := range r.Claims {
-		sane = sane && c.Bytes >= 0 && c.Bytes <= maxBytes && c.Used >= 0 && c.Used <= maxBytes
+	if r.Want.HiddenCount != 0 {
+		r.Want.Count, r.Want.HiddenCount = r.Want.HiddenCount, 0
 	}
-	if !sane {
+	if !r.inRange() {
 		return record{}, errors.New("its figures are out of range")
 	}
 	return r, nil
 }
 
-// The first letter of a name says what the entry is.
-const (
-	kindHeld    = 'h' // h.TICKET.ID
-	kindNew     = 't' // t.TICKET.ID, a record not yet locked and filled
-	kindFolder  = 'q' // q.TICKET.ID, a stretch of the queue
-	kindWaiting = 'w' // w.TICKET.ID.MASK.BYTES, in a folder
-	kindBell    = 'b' // b.TICKET.ID, the waiter's FIFO
-)
-
-// An entry is a parsed name. A waiter's name says enough for most readers to
-// leave its file unopened.
-type entry struct {
-	name   string
-	kind   byte
-	ticket int64
-	id     string
-	mask   mask
-	bytes  int64 // 0 for whole devices
-}
-
-func entryName(kind byte, ticket int64, id string) string {
-	return fmt.Sprintf("%c.%016x.%s", kind, ticket, id)
-}
-
-func (r *record) name(kind byte) string {
-	name := entryName(kind, r.Ticket, r.ID)
-	if kind != kindWaiting {
-		return name
+func (r *record) inRange() bool {
+	sizes := []int64{r.Want.Bytes, r.Want.HostBytes}
+	for _, c := range r.Claims {
+		sizes = append(sizes, c.Bytes, c.Used, c.Total)
 	}
-	m := maskOf(r.Want.Among...)
-	if r.Want.Host {
-		m |= maskOf(hostMemory)
-	}
-	if r.Parent != "" {
-		m = maskOf(r.Parent) // it is in that lease's line, and no device's
-	}
-	return fmt.Sprintf("%s.%x.%x", name, uint64(m), r.Want.Bytes)
-}
-
-func parseEntry(name string) (entry, bool) {
-	var f [5]string
-	rest := name
-	for i := range f {
-		f[i], rest, _ = strings.Cut(rest, ".")
-	}
-	ticket, err := strconv.ParseUint(f[1], 16, 63)
-	if len(f[0]) != 1 || len(f[1]) != 16 || err != nil || !validID(f[2]) {
-		return entry{}, false
-	}
-	e := entry{name: name, kind: name[0], ticket: int64(ticket), id: f[2]}
-	if e.kind == kindWaiting {
-		m, err1 := strconv.ParseUint(f[3], 16, 64)
-		n, err2 := strconv.ParseUint(f[4], 16, 63)
-		e.mask, e.bytes = mask(m), int64(n)
-		return e, err1 == nil && err2 == nil
-	}
-	return e, true
-}
-
-func validID(id string) bool {
-	return id != "" && len(id) <= 32 && !strings.ContainsFunc(id, func(c rune) bool {
-		return (c < 'a' || c > 'z') && (c < '0' || c > '9')
-	})
-}
-
-// A mask is a Bloom filter of UUIDs, with three bits for each.
-type mask uint64
-
-// hostMemory stands in a mask for every device whose memory is the host's.
-const hostMemory = "host memory"
-
-func maskOf(uuids ...string) (m mask) {
-	for _, uuid := range uuids {
-		h := fnv.New64a()
-		h.Write([]byte(uuid))
-		x := h.Sum64() * 0x9e3779b97f4a7c15
-		m |= 1<<(x>>58) | 1<<(x>>52&63) | 1<<(x>>46&63)
-	}
-	return m
-}
-
-func (m mask) covers(other mask) bool { return m&other == other }
-
-func (d Device) mask() mask {
-	if d.inHostMemory() {
-		return maskOf(hostMemory)
-	}
-	return maskOf(d.UUID)
-}
-
-// includes reports whether w competes for d's memory.
-func (w *want) includes(d Device) bool {
-	return slices.Contains(w.Among, d.UUID) || w.Host && !w.Whole && d.inHostMemory()
-}
-
-// on reports whether c takes from d's memory. Taking a unified GPU whole keeps
-// others off that GPU, and does not close the host.
-func (c claim) on(d Device) bool {
-	return c.UUID == d.UUID || c.Host && !c.Whole && d.inHostMemory()
+	counts := []int{r.Want.Count, r.More, r.Estimate.Runs}
+	return slices.Min(sizes) >= 0 && slices.Max(sizes) <= maxBytes &&
+		slices.Min(counts) >= 0 && slices.Max(counts) <= maxCount &&
+		r.Want.Headroom >= 0 && r.Want.Headroom <= 1 && r.Estimate.Mean >= 0
 }

@@ -1,9 +1,12 @@
 package ledger
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"slices"
 	"strconv"
@@ -12,8 +15,9 @@ import (
 	"time"
 
 	"github.com/cockroachdb/datadriven"
-	"golang.org/x/sys/unix"
 
+	"github.com/berth/berth/internal/queue/policy"
+	"github.com/berth/berth/internal/queue/settings"
 	"github.com/berth/berth/internal/system/proc"
 	"github.com/berth/berth/internal/text"
 	"github.com/berth/berth/internal/text/size"
@@ -23,21 +27,34 @@ import (
 // after each of which every waiter looks until nothing changes:
 //
 //	run NAME [mem=SIZE] [gpus=N] [among=I,J] [order=O] [headroom=F] [in=NAME] [nowait]
+//	         [ram=SIZE] [time=D] [took=D] [command=C] [priority=N] [preemptible] [independent] [pid=NAME]
 //	use NAME DEVICE SIZE    the job, or an outsider of that name, holds this much
 //	end NAME                the job exits, or the waiter gives up
 //	freeze NAME, thaw NAME  the waiter stops looking, or starts again
-//	quirk DEVICE QUIRK      nopids, hostpids, nobytes, desktop, broken, or unified
-//	pass DURATION
-//	top
+//	quirk DEVICE QUIRK      nopids, hostpids, nobytes, desktop, server, broken, unified, exclusive or host
+//	load DEVICE PERCENT
+//	set KEY VALUE           in the administrator's file
+//	drain DEVICE, undrain DEVICE
+//	grow NAME               the job looks at its use, and grows its claim
+//	resize NAME SIZE
+//	intruders NAME
+//	leave NAME              its command ends, and leaves its process behind
+//	pass DURATION           a negative one sets the wall clock back
+//	top, when               when: the predicted starts
 func TestScripts(t *testing.T) {
 	if runtime.GOOS != "linux" {
 		t.Skip("only Linux tells whether a ring has been answered")
 	}
 	datadriven.Walk(t, "testdata/scripts", func(t *testing.T, path string) {
 		datadriven.RunTest(t, path, func(t *testing.T, d *datadriven.TestData) string {
+			t.Setenv(settings.EnvFile, filepath.Join(t.TempDir(), "berth.toml"))
+			check(t, os.WriteFile(settings.Path(), nil, 0o644))
 			s := &script{t: t, l: newLedger(t), players: map[string]*player{}}
-			s.clock = time.Now().Add(-24 * time.Hour)
+			s.clock = time.Now().Add(-100 * 24 * time.Hour)
+			s.l.minSleep = time.Hour // the script's clock is not for other goroutines
+			began := s.clock.Add(-time.Hour)
 			s.l.now = func() time.Time { s.clock = s.clock.Add(time.Microsecond); return s.clock }
+			s.l.instant = func() Instant { return Instant(s.l.now().Sub(began) + s.setBack) }
 			var totals []int64
 			for _, arg := range d.CmdArgs {
 				totals = append(totals, s.size(arg.Key))
@@ -45,6 +62,7 @@ func TestScripts(t *testing.T) {
 			s.cards, s.devices = newCards(totals...)
 			for line := range strings.Lines(d.Input) {
 				s.do(strings.Fields(line))
+				s.dateRings()
 				s.settle()
 			}
 			for name := range s.players {
@@ -59,6 +77,8 @@ type script struct {
 	t       *testing.T
 	l       *Ledger
 	clock   time.Time
+	setBack time.Duration
+	config  string
 	cards   []*card
 	devices []Device
 	players map[string]*player
@@ -69,7 +89,9 @@ type script struct {
 type player struct {
 	name   string
 	pid    int
+	queue  *Queue
 	asking *applicant
+	yields bool
 	lease  *Lease
 	told   bool
 	frozen bool
@@ -85,6 +107,19 @@ func (s *script) number(word string) int {
 	n, err := strconv.Atoi(word)
 	check(s.t, err)
 	return n
+}
+
+func (s *script) duration(word string) time.Duration {
+	d, err := time.ParseDuration(word)
+	check(s.t, err)
+	return d
+}
+
+func (s *script) grow(p *player) {
+	for _, sample := range p.lease.Sample() {
+		err := p.lease.Grow(sample.UUID, sample.Used)
+		fmt.Fprintf(&s.out, "%s uses %s and claims %s: %v\n", p.name, size.Format(sample.Used), size.Format(p.lease.Sample()[0].Claim), err)
+	}
 }
 
 func (s *script) player(name string) *player {
@@ -111,9 +146,41 @@ func (s *script) do(words []string) {
 		if s.cards[i].quirk = words[2]; words[2] == "unified" {
 			s.devices[i].Unified, s.devices[i].Memory = true, s.cards[0].memory
 		}
+		s.devices[i].Exclusive = words[2] == "exclusive"
+		if words[2] == "host" {
+			s.devices[i].Host, s.devices[i].Name = true, "cpu"
+		}
+	case "load":
+		s.cards[s.number(words[1])].load = float64(s.number(words[2]))
+	case "set":
+		s.config += words[1] + " = " + words[2] + "\n"
+		check(s.t, os.WriteFile(settings.Path(), []byte(s.config), 0o644))
+		s.l.settingsRead = 0
+	case "drain", "undrain":
+		fmt.Fprintln(&s.out, words[0], words[1])
+		check(s.t, s.l.SetDrained(s.devices[s.number(words[1])], words[0] == "drain"))
+	case "grow":
+		s.grow(s.players[words[1]])
+	case "resize":
+		fmt.Fprintf(&s.out, "%s resizes to %s: %v\n", words[1], words[2], s.players[words[1]].lease.Resize(s.size(words[2])))
+	case "intruders":
+		fmt.Fprintf(&s.out, "%s's room was taken by:", words[1])
+		for _, i := range s.players[words[1]].lease.Intruders() {
+			fmt.Fprintf(&s.out, " %s, with %s too much;", cmp.Or(i.ID, "an outsider"), size.Format(i.Excess))
+		}
+		fmt.Fprintln(&s.out)
+	case "leave":
+		p := s.players[words[1]]
+		check(s.t, p.lease.LeaveBehind([]int{p.pid}))
+	case "when":
+		for _, j := range survey(s.t, s.l, s.devices).Jobs {
+			if j.State == Waiting && !j.Status.Start.IsZero() {
+				fmt.Fprintf(&s.out, "  %s in %s, guess=%v\n", j.ID, About(j.Status.Start.Sub(s.clock)), j.Status.Guess)
+			}
+		}
 	case "pass":
-		d, err := time.ParseDuration(words[1])
-		check(s.t, err)
+		d := s.duration(words[1])
+		s.setBack -= min(d, 0)
 		fmt.Fprintf(&s.out, "%s pass\n", d)
 		s.clock = s.clock.Add(d)
 	case "top":
@@ -124,7 +191,8 @@ func (s *script) do(words []string) {
 }
 
 func (s *script) run(name string, options []string) {
-	r, wait := Request{Devices: s.devices, Whole: true, ID: name}, true
+	isHost := func(d Device) bool { return d.Host }
+	r, wait := Request{Devices: slices.DeleteFunc(slices.Clone(s.devices), isHost), Whole: true, ID: name, Command: name}, true
 	for _, option := range options {
 		switch key, value, _ := strings.Cut(option, "="); key {
 		case "mem":
@@ -142,19 +210,32 @@ func (s *script) run(name string, options []string) {
 			r.Headroom, _ = strconv.ParseFloat(value, 64)
 		case "in":
 			r.Parent = value
+		case "ram":
+			r.HostBytes, r.HostDevice = s.size(value), s.devices[slices.IndexFunc(s.devices, isHost)]
+		case "time":
+			r.Limit = s.duration(value)
+		case "took":
+			r.Estimate = policy.Estimate{Mean: s.duration(value), Runs: policy.History}
+		case "command":
+			r.Command = value
+		case "priority":
+			r.Priority = s.number(value)
+		case "preemptible":
+			r.Preemptible = true
+		case "independent":
+			r.Independent = true
+		case "pid":
+			r.PID = s.player(value).pid
 		case "nowait":
 			wait = false
 		default:
 			s.t.Fatalf("unknown option %q", option)
 		}
 	}
-	a, err := s.l.apply(r, wait)
-	if err != nil {
-		fmt.Fprintf(&s.out, "%s fails: %v\n", name, err)
-		return
-	}
 	p := s.player(name)
-	p.asking, s.waiting = a, append(s.waiting, p)
+	p.queue = s.l.newQueue(wait)
+	p.queue.Set([]Request{r})
+	p.asking, s.waiting = p.queue.applicants[0], append(s.waiting, p)
 }
 
 func (s *script) end(name string) {
@@ -165,7 +246,7 @@ func (s *script) end(name string) {
 	if p.lease != nil {
 		p.lease.Release()
 	} else if p.asking != nil {
-		p.asking.giveUp()
+		p.queue.Close()
 	}
 	p.asking = nil
 }
@@ -185,37 +266,60 @@ func (s *script) settle() {
 
 func (s *script) step(p *player) (changed bool) {
 	a := p.asking
-	if a.queue != nil {
+	if a.place != nil {
 		a.Heartbeat = s.l.now().UnixNano()
 		check(s.t, a.write())
-		_, _ = unix.Read(a.queue.bell, make([]byte, 64))
+		emptyBell(a.place.bell)
 	}
-	earmarks := slices.Clone(a.Earmarks)
-	lease, o, err := a.step()
+	reservations := slices.Clone(a.Reservations)
+	done, lease := p.queue.step()
 	s.dateRings()
 	switch {
-	case err != nil:
-		fmt.Fprintf(&s.out, "%s fails: %v\n", p.name, err)
-		a.giveUp()
-	case lease != nil:
+	case done == nil:
+		if !p.told {
+			fmt.Fprintf(&s.out, "%s waits, %s\n", p.name, plainly(a.status))
+		}
+		changed, p.told = !p.told || !slices.Equal(reservations, a.Reservations), true
+		s.reportYields()
+		return changed
+	case lease == nil:
+		fmt.Fprintf(&s.out, "%s fails: %v\n", p.name, pids.ReplaceAllString(strings.ReplaceAll(a.err.Error(), settings.Path(), "FILE"), "pid N"))
+	default:
 		var names []string
 		for _, d := range lease.Devices() {
 			names = append(names, d.Name)
 		}
 		fmt.Fprintf(&s.out, "%s starts on %s\n", p.name, strings.Join(names, ","))
-		a.Owner = proc.ID{} // or the test, as their parent, would answer for the outsiders
-		check(s.t, lease.SetChild(p.pid))
-		p.lease = lease
-	default:
-		if !p.told {
-			fmt.Fprintf(&s.out, "%s waits, %s\n", p.name, o.status)
+		p.queue.applicants = nil
+		// As their owner, the test would answer for the outsiders, whose parent it is.
+		check(s.t, lease.update(func(r *record) { r.Owner = proc.Identify(p.pid) }))
+		if !a.ForPID {
+			check(s.t, lease.SetChild(p.pid))
 		}
-		changed, p.told = !p.told || !slices.Equal(earmarks, a.Earmarks), true
-		return changed
+		p.lease = lease
 	}
+	p.queue.Close()
 	p.asking = nil
+	s.dateRings()
 	return true
 }
+
+func (s *script) reportYields() {
+	for _, name := range slices.Sorted(maps.Keys(s.players)) {
+		if p := s.players[name]; p.lease != nil && !p.yields && p.lease.MustYield() {
+			p.yields = true
+			fmt.Fprintf(&s.out, "%s must yield\n", name)
+		}
+	}
+}
+
+// plainly leaves out what differs from run to run.
+func plainly(status Status) string {
+	status.Start = time.Time{}
+	return pids.ReplaceAllString(status.String(), "pid N")
+}
+
+var pids = regexp.MustCompile(`pid \d+`)
 
 func (s *script) top() {
 	v := survey(s.t, s.l, s.devices)
@@ -238,7 +342,7 @@ func (s *script) top() {
 			}
 		}
 		if j.State == Waiting {
-			about = j.Status.String()
+			about = plainly(j.Status)
 		}
 		table.Add("", j.ID, string(j.State), about)
 	}
@@ -246,18 +350,18 @@ func (s *script) top() {
 }
 
 func (s *script) bell(a *applicant) string {
-	return filepath.Join(s.l.path, a.queue.name, a.name(kindBell))
+	return filepath.Join(s.l.path, a.place.folderName, a.key().name(kindBell))
 }
 
 // dateRings moves the kernel's time of each new ring to the script's clock.
 func (s *script) dateRings() {
 	for _, p := range s.waiting {
-		if p.asking == nil || p.asking.queue == nil {
+		if p.asking == nil || p.asking.place == nil {
 			continue
 		}
 		info, err := os.Stat(s.bell(p.asking))
 		check(s.t, err)
-		if info.ModTime().After(s.clock) {
+		if time.Since(info.ModTime()).Abs() < time.Hour {
 			check(s.t, os.Chtimes(s.bell(p.asking), time.Time{}, s.clock))
 		}
 	}

@@ -1,10 +1,14 @@
 package ledger
 
 import (
+	"errors"
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
 )
+
+// bootClock counts from the start of the machine, time asleep included.
+const bootClock = unix.CLOCK_MONOTONIC
 
 // ioctlUnread is FIONREAD. Where it says 0 for the writing end of a FIFO, only a
 // stopped waiter is passed over, and macOS hides no process from that test.
@@ -36,3 +40,10 @@ func remote(fd int) bool {
 	var st unix.Statfs_t
 	return unix.Fstatfs(fd, &st) == nil && st.Flags&unix.MNT_LOCAL == 0
 }
+
+// macOS has no public locks on ranges that outlast the closing of another descriptor, so
+// leases cast no shadow there.
+
+func lockRange(int, int64, int64) error { return errors.ErrUnsupported }
+
+func findLock(int, int64, int64) (lockStart, length int64, found bool) { return 0, 0, false }

@@ -2,6 +2,9 @@ package ledger
 
 import "golang.org/x/sys/unix"
 
+// bootClock counts from the start of the machine, time asleep included.
+const bootClock = unix.CLOCK_BOOTTIME
+
 const ioctlUnread = unix.TIOCINQ // FIONREAD
 
 // The lock belongs to the open file description, so a child inherits it, and only
@@ -44,4 +47,16 @@ func remote(fd int) bool {
 		return true
 	}
 	return false
+}
+
+// lockRange takes a shared lock on some bytes, which need not exist.
+func lockRange(fd int, start, length int64) error {
+	return unix.FcntlFlock(uintptr(fd), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_RDLCK, Start: start, Len: length})
+}
+
+// findLock returns one of the locks that others hold on the bytes from start to end.
+func findLock(fd int, start, end int64) (lockStart, length int64, found bool) {
+	query := unix.Flock_t{Type: unix.F_WRLCK, Start: start, Len: end - start}
+	err := unix.FcntlFlock(uintptr(fd), unix.F_OFD_GETLK, &query)
+	return query.Start, query.Len, err == nil && query.Type != unix.F_UNLCK
 }
