@@ -32,6 +32,7 @@ func (p *Pool) Park(b Block, events []driver.Event) {
 		p.parked = p.parked[1:]
 	}
 	p.stats.Live -= b.size
+	p.hasFreed = true
 	p.parked = append(p.parked, parkedBlock{b, slices.Clone(events)})
 }
 

@@ -6,8 +6,9 @@ package alloc
 // to a page at each end; but each page costs two calls to make and one to move.
 // The gaps that matter at a peak are laid down long before it, while the device
 // still looks roomy, so pages cannot wait to shrink until memory is short. They
-// are a share of the bound, the most that the pool can expect to hold, and smaller
-// in a program that needs little.
+// follow the bound, the most that the pool can expect to hold, and are smaller in a
+// program that needs little. They are larger until the first block is freed: what a
+// program loads first is usually its weights, which stay and so leave no gaps.
 //
 // Moving or growing. No placement rule keeps the cache close to the live peak, so
 // once growth would pass that peak by the slack, idle pages move instead.
@@ -18,14 +19,17 @@ const (
 	// A page is 1/pagesInBound of the bound, within these two sizes. Once the live
 	// peak passes half the bound, it is the smaller.
 	pagesInBound = 1792
-	tightPage    = 12 << 20
-	roomyPage    = 64 << 20
+	tightPage    = 10 << 20
+	largestPage  = 64 << 20
+
+	// Until the first block is freed, a page is so many times larger.
+	loadingFactor = 3
 
 	// It is at most 1/pagesInPeak of the live peak or, if the request alone fills
 	// it, 1/filledInPeak. For small blocks it is at most 1/pagesInArena of theirs.
 	pagesInPeak  = 100
 	filledInPeak = 24
-	pagesInArena = 5
+	pagesInArena = 10
 
 	// maxPages keeps the count in check on a device of terabytes.
 	maxPages = 8192
@@ -59,10 +63,14 @@ func (p *Pool) peak(r *request) int64 {
 
 func (p *Pool) pageSize(a *arena, r *request) int64 {
 	peak := p.peak(r)
-	page := min(max(r.bound/pagesInBound, tightPage), roomyPage)
-	if peak > r.bound/2 {
-		page = tightPage
+	page := int64(tightPage)
+	if peak <= r.bound/2 {
+		page = max(page, r.bound/pagesInBound)
 	}
+	if !p.hasFreed {
+		page *= loadingFactor
+	}
+	page = min(page, largestPage)
 	page = min(page, max(peak/pagesInPeak, min(r.size, peak/filledInPeak)))
 	page = max(page, peak/maxPages)
 	if r.class != large {
@@ -80,11 +88,13 @@ func (p *Pool) plan(a *arena, r *request, need, hole int64) plan {
 	peak := p.peak(r)
 	target := min(peak+max(peak/slackInPeak, slackFloor), r.bound)
 	spare := max(target-p.stats.Reserved, 0) / p.granule * p.granule
-	if spare < need {
+	switch {
+	case spare < need:
 		pl.move = need - spare
-	} else {
+	case need < pl.page || r.class != large:
 		pl.grow = min(roundUp(need, pl.page), spare, hole)
 	}
+	// Otherwise the pages end where the block does, which is where a later gap is likely to.
 	return pl
 }
 

@@ -120,6 +120,7 @@ type Pool struct {
 	expandable bool // the caller's wish
 	noRanges   bool // the driver refused to reserve addresses
 	closed     bool
+	hasFreed   bool          // any block, ever
 	demand     int64         // the most live bytes asked for since the last Trim
 	refusedAt  int64         // reserved bytes at the Gate's last refusal, or unbounded
 	loose      []driver.Page // reserved and not mapped; empty between calls unless the driver failed
@@ -149,7 +150,8 @@ func (p *Pool) Alloc(n int64) (Block, error) {
 	p.mu.Enter()
 	if n > 0 && n <= p.ceiling-p.stats.Live {
 		a := p.mode | classOf(n)
-		x, size := &p.arenas[a%arenaCount].index, (n+extent.Step-1)&^(extent.Step-1)
+		x := &p.arenas[a%arenaCount].index
+		size := (n + extent.Step - 1) &^ (extent.Step - 1)
 		if ref, addr := x.Take(x.Fit(size), size); ref != 0 {
 			p.count(n)
 			p.mu.Leave()
@@ -164,26 +166,20 @@ func (p *Pool) Alloc(n int64) (Block, error) {
 // does nothing.
 func (p *Pool) Free(b Block) {
 	p.mu.Enter()
-	if !p.closed {
-		p.takeBack(b)
-	}
-	p.mu.Leave()
-}
-
-
-// takeBack needs an open pool. It is only just small enough to be inlined.
-func (p *Pool) takeBack(b Block) {
-	if b.ref != 0 {
+	if !p.closed && b.ref != 0 {
 		p.stats.Live -= b.size
+		p.hasFreed = true
 		p.arenas[b.arena%arenaCount].index.Release(b.ref)
 	}
+	p.mu.Leave()
 }
 
 func (p *Pool) count(n int64) {
 	p.stats.Allocs++
 	p.stats.Live += n
 	if p.stats.Live > p.record {
-		p.stats.PeakLive, p.demand = max(p.stats.PeakLive, p.stats.Live), max(p.demand, p.stats.Live)
+		p.stats.PeakLive = max(p.stats.PeakLive, p.stats.Live)
+		p.demand = max(p.demand, p.stats.Live)
 		p.record = min(p.stats.PeakLive, p.demand)
 	}
 }
@@ -223,7 +219,10 @@ func (p *Pool) Trim() error {
 	defer p.mu.Unlock()
 	defer p.refresh()
 	err := p.drain()
-	p.demand, p.record, p.noRanges, p.refusedAt = p.stats.Live, 0, false, unbounded
+	p.demand = p.stats.Live
+	p.record = 0
+	p.noRanges = false
+	p.refusedAt = unbounded
 	return errors.Join(err, p.shrink(0))
 }
 
