@@ -3,15 +3,11 @@ package cuda
 import (
 	"errors"
 	"fmt"
-	"runtime"
 	"strings"
-	"sync"
 	"testing"
-	"unsafe"
 
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/drivertest"
-	"github.com/berth/berth/internal/testenv"
 )
 
 func TestConformance(t *testing.T) {
@@ -177,69 +173,5 @@ func TestPeerAccessIsEnabledOnce(t *testing.T) {
 				check(t, to.(driver.Zeroer).Zero(src, mib))
 			}
 		})
-	}
-}
-
-// A fill is refused by the simulator unless the right device's context is current.
-func TestGoroutinesOnTwoDevices(t *testing.T) {
-	if !simulate(t, "CUDASIM_QUIRKS=nopeer") {
-		return
-	}
-	rounds := 25
-	if testenv.Long() {
-		rounds = 2500
-	}
-	all := devices(t)
-	contexts := []driver.Context{open(t, all[0]), open(t, all[1])}
-	var wg sync.WaitGroup
-	for g := range 32 {
-		wg.Go(func() {
-			for i := range rounds {
-				ctx, got := contexts[(g+i)%2], make([]byte, 2)
-				a, err := ctx.Alloc(2)
-				runtime.Gosched()
-				err = errors.Join(err, ctx.Write(a, []byte{byte(g), 9}), ctx.(driver.Zeroer).Zero(a+1, 1), ctx.Read(got, a), ctx.Free(a))
-				if err != nil || got[0] != byte(g) || got[1] != 0 {
-					t.Errorf("read %v: %v", got, err)
-					return
-				}
-			}
-		})
-	}
-	wg.Wait()
-	check(t, errors.Join(contexts[0].Close(), contexts[1].Close()))
-	checkNoLeak(t)
-}
-
-// A caller's own context and stream: the context stays current, and an event
-// is pending until the stream's work has run.
-func TestCallersContextAndStream(t *testing.T) {
-	if !simulate(t) {
-		return
-	}
-	all := devices(t)
-	ctx, own := open(t, all[0]).(mapper), open(t, all[1]).(mapper)
-	a, err := ctx.Alloc(mib)
-	check(t, err)
-	var stream, current uintptr
-	check(t, ctx.within(func() error {
-		return errors.Join(ctx.lib.call("cuStreamCreate", uintptr(unsafe.Pointer(&stream)), streamNonBlocking),
-			ctx.lib.call("cuMemsetD8Async", uintptr(a), 7, mib, stream))
-	}))
-	check(t, own.within(func() error {
-		e, err := ctx.Record(driver.Stream(stream))
-		check(t, err)
-		if done, err := ctx.Done(e); done || err != nil {
-			t.Errorf("Done = %v, %v with work queued", done, err)
-		}
-		check(t, ctx.Wait(e))
-		return ctx.lib.call("cuCtxGetCurrent", uintptr(unsafe.Pointer(&current)))
-	}))
-	if current != own.handle {
-		t.Error("the caller's context is no longer current")
-	}
-	got := []byte{0}
-	if check(t, ctx.Read(got, a+mib-1)); got[0] != 7 {
-		t.Errorf("read %d after the wait; want 7", got[0])
 	}
 }

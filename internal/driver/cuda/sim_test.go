@@ -43,7 +43,7 @@ func simulate(t *testing.T, env ...string) bool {
 }
 
 func TestMain(m *testing.M) {
-	if os.Getenv("BERTH_TEST_SIMULATED") == "" {
+	if os.Getenv("BERTH_TEST_SIMULATED") == "" && os.Getenv(hardwareVariable) == "" {
 		for _, name := range []string{"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDASIM_QUIRKS", "CUDASIM_FAIL", "CUDASIM_CONTEXT", containerVariable} {
 			_ = os.Unsetenv(name)
 		}
