@@ -101,7 +101,9 @@ func TestUnderSanitizers(t *testing.T) {
 			r.libraries = t.TempDir()
 			mustRun(t, exec.Command("bash", append([]string{"c/build", "--with", r.libraries, "cc"}, flags...)...))
 			// The simulator never frees a handle, and the thread sanitizer has a megabyte for each thread.
-			r.runScenarios(t, "ASAN_OPTIONS=detect_leaks=0", "TSAN_OPTIONS=atexit_sleep_ms=0", "GLIBC_TUNABLES="+tlsTunable+"2000000")
+			env := []string{"ASAN_OPTIONS=detect_leaks=0", "TSAN_OPTIONS=atexit_sleep_ms=0", "GLIBC_TUNABLES=" + tlsTunable + "2000000"}
+			r.runScenarios(t, env...)
+			t.Run("real driver", func(t *testing.T) { r.checkRealDriver(t, env...) })
 		})
 	}
 }
@@ -198,6 +200,47 @@ func TestHeadersHaveNoOtherWayToAllocate(t *testing.T) {
 		})
 		if mayAllocate.MatchString(name) && !takesNone.MatchString(name) && !isWrapped {
 			t.Errorf("%s is not wrapped", m[0])
+		}
+	}
+}
+
+func TestInFrontOfTheRealDriver(t *testing.T) { newRig(t).checkRealDriver(t) }
+
+// With NVIDIA's own libcuda behind the wrapper, each wrapped call leads to the wrapper, by its symbol
+// and by cuGetProcAddress, and a launch leads straight to the driver. It needs no device.
+func (r *rig) checkRealDriver(t *testing.T, env ...string) {
+	driver := testenv.RealCUDA(t)
+	var questions, want []string
+	ask := func(question, answer string) {
+		questions = append(questions, question)
+		want = append(want, answer)
+	}
+	for _, row := range wrapped() {
+		symbol, name, version, stream := row[0], row[1], row[2], row[3]
+		flags := map[string]string{"ANY_STREAM": "0", "LEGACY": "1", "PER_THREAD": "2"}[stream]
+		ask(symbol, "wrapper "+symbol)
+		ask(name+" "+version+" "+flags, "wrapper "+symbol)
+	}
+	ask("cuMemAlloc 12090 2", "wrapper cuMemAlloc_v2")
+	ask("cuCtxCreate 12040 0", "wrapper cuCtxCreate_v3")
+	ask("cuNoSuchCall 12000 0", "none")
+	for _, launch := range []string{"cuLaunchKernel", "cuLaunchKernelEx", "cuGraphLaunch", "cuMemcpyAsync", "cuStreamSynchronize"} {
+		ask(launch, "driver")
+		ask(launch+" 12090 2", "driver")
+	}
+
+	for _, library := range []string{"libcuda.so.1", filepath.Join(driver, "libcuda.so.1")} {
+		cmd := exec.Command(r.client, "where", library)
+		cmd.Env = r.limit(t).Environ(append(env, "LD_LIBRARY_PATH="+driver))
+		cmd.Stdin = strings.NewReader(strings.Join(questions, "\n") + "\n")
+		answers := strings.Split(strings.TrimSpace(mustRun(t, cmd)), "\n")
+		if len(answers) != len(questions) {
+			t.Fatalf("%d answers to %d questions: %q", len(answers), len(questions), answers)
+		}
+		for i, answer := range answers {
+			if !strings.HasPrefix(answer+" ", want[i]+" ") {
+				t.Errorf("%s leads to %q, want %q", questions[i], answer, want[i])
+			}
 		}
 	}
 }
