@@ -84,11 +84,12 @@ func TestWhichGPUsAProcessMayUse(t *testing.T) {
 	)
 	const inSLURM = "SLURM_CPUS_ON_NODE=4 SLURM_JOB_ID=7 "
 	for env, want := range map[string][2]string{
-		"":                                   {"cuda:0, cuda:1", "cuda:0, cuda:1, cuda:3"},
-		inSLURM:                              {"", ""},
-		inSLURM + "SLURM_JOB_GPUS=1":         {"cuda:1", "cuda:1"},
-		inSLURM + "SLURM_GPUS_ON_NODE=4":     {"cuda:0, cuda:1", "cuda:0, cuda:1, cuda:3"},
-		inSLURM + "CUDA_VISIBLE_DEVICES=0,1": {"cuda:0, cuda:1", "cuda:0, cuda:1, cuda:3"},
+		"":                           {"cuda:0, cuda:1", "cuda:0, cuda:1, cuda:3"},
+		inSLURM:                      {"", ""},
+		inSLURM + "SLURM_JOB_GPUS=1": {"cuda:1", "cuda:1"},
+		inSLURM + "SLURM_JOB_GPUS=1 CUDA_VISIBLE_DEVICES=0,1,2,3": {"cuda:1", "cuda:1"},
+		inSLURM + "SLURM_GPUS_ON_NODE=4":                          {"cuda:0, cuda:1", "cuda:0, cuda:1, cuda:3"},
+		inSLURM + "CUDA_VISIBLE_DEVICES=0,1":                      {"cuda:0, cuda:1", "cuda:0, cuda:1, cuda:3"},
 	} {
 		s := InJob(machine, allotment.Read(allotment.Host(strings.Fields(env))))
 		gpus, err := GPUs(s)

@@ -50,12 +50,17 @@ func (j *Job) GrantedGPUs() []string {
 //
 // SLURM names a job's GPUs in CUDA_VISIBLE_DEVICES, which the driver obeys. But
 // it leaves that unset in a job without GPUs, which then sees everybody's
-// unless the site hides them.
+// unless the site hides them. A user's own value is believed as long as it shows
+// no more than SLURM gave, or SLURM gave none: some sites do not schedule GPUs.
 func (j *Job) MayUse(index, visible int) bool {
-	if _, listed := j.ListedGPUs(); listed || !j.InSLURM {
+	if !j.InSLURM {
 		return true
 	}
 	granted := j.GrantedGPUs()
 	onNode, _ := strconv.Atoi(j.Env.Get("SLURM_GPUS_ON_NODE"))
-	return max(len(granted), onNode) >= visible || slices.Contains(granted, strconv.Itoa(index))
+	given := max(len(granted), onNode)
+	if _, listed := j.ListedGPUs(); listed && len(granted) == 0 {
+		return true
+	}
+	return given >= visible || slices.Contains(granted, strconv.Itoa(index))
 }
