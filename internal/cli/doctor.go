@@ -25,8 +25,9 @@ func newDoctor(a *app) *cobra.Command {
 		Use:   "doctor",
 		Short: "Say what berth sees on this machine and what to fix",
 		Long: `Doctor checks the drivers, CUDA_VISIBLE_DEVICES against the real cards, NCCL, ONNX
-Runtime, the ledger, the PID namespace and this process's limits. Each probe runs in
-a child process under a time limit, so a hung driver cannot hang it.
+Runtime, the ledger, the PID namespace and this process's limits, and says whether each
+GPU counts as idle. Each probe runs in a child process under a time limit, so a hung
+driver cannot hang it.
 
 With --test it also runs berth's conformance checks on each device, page moves
 included, and measures copy bandwidth and the cost of allocating. That claims 768 MiB
@@ -200,6 +201,7 @@ type doctorDeviceJSON struct {
 	Free      *int64  `json:"free_bytes"`
 	SMIIndex  *int    `json:"smi_index"`
 	Simulated bool    `json:"simulated"`
+	Idle      *bool   `json:"idle"`
 }
 
 type doctorCheckJSON struct {
@@ -238,7 +240,7 @@ func doctorJSON(r *doctor.Report, complete bool) doctorReportJSON {
 		Checks:   checks(r.Findings),
 	}
 	for _, d := range r.Devices {
-		row := doctorDeviceJSON{Device: nullIfZero(d.Device), Name: d.Name, UUID: d.UUID, Simulated: d.Simulated}
+		row := doctorDeviceJSON{Device: nullIfZero(d.Device), Name: d.Name, UUID: d.UUID, Simulated: d.Simulated, Idle: d.Idle}
 		if d.Total > 0 {
 			row.Total, row.Free = &d.Total, &d.Free
 		}

@@ -41,6 +41,7 @@ type Device struct {
 	driver.Info
 	Device      string // such as "cuda:0"; empty if hidden
 	Total, Free int64  // both 0 if unknown
+	Idle        *bool  // whether a job could take it whole now; nil for the host, or if unknown
 	SMIIndex    int    // -1 if it has none
 }
 

@@ -59,8 +59,33 @@ func (r reporter) list(check string, devices []driver.Device) {
 			r.find(check, Fail, "cannot read memory figures: "+err.Error(), "")
 		}
 		row.Device = backends.Name(d)
+		if err == nil && row.Kind != driver.CPU {
+			row.Idle = r.idle(d)
+		}
 		r(event{Device: &row})
 	}
+}
+
+// idle reports the ledger's own verdict on a GPU. It returns nil if there is none to be had,
+// which is the finding of the ledger's probe.
+func (r reporter) idle(d driver.Device) *bool {
+	name := backends.Name(d)
+	r.step("asking the ledger about " + name)
+	survey, err := ledger.New(ledger.DefaultDir(), nil).Survey(ledger.Devices(d), 0)
+	if err != nil {
+		return nil
+	}
+	usage := survey.Devices[0]
+	switch {
+	case usage.Idle:
+		r.find("idle", OK, name+" is idle", "")
+	case usage.Claimed > 0 || usage.Drained:
+		r.find("idle", OK, name+" is not idle: "+usage.Blocker, "")
+	default:
+		r.find("idle", Warn, name+" is not idle: "+usage.Blocker,
+			"a job without --mem waits until that ends; with --mem it can share the GPU")
+	}
+	return &usage.Idle
 }
 
 // listHidden adds cards that this process may not use.
