@@ -2,6 +2,10 @@ package cli
 
 import (
 	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
 	"strconv"
 	"time"
 
@@ -9,69 +13,99 @@ import (
 
 	"github.com/berth/berth/internal/queue/jobs"
 	"github.com/berth/berth/internal/queue/run"
+	"github.com/berth/berth/internal/text"
 )
-
-type waitedJSON struct {
-	ID        string     `json:"id"`
-	Name      string     `json:"name"`
-	Status    *int       `json:"status"`
-	Devices   []string   `json:"devices"`
-	Submitted time.Time  `json:"submitted"`
-	Started   *time.Time `json:"started"`
-	Ended     *time.Time `json:"ended"`
-	Log       string     `json:"log"`
-}
 
 func newWait(a *app) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "wait ID...",
-		Short: "Wait for detached jobs to end",
-		Long: `Wait until all of the given jobs have ended, and exit with the first status that is not
-zero, in the order given. The status is 125 for berth's own errors, and for a job whose
-status was lost because berth was killed or the machine restarted.`,
+		Use:   "wait ID... | --group NAME | --all",
+		Short: "Wait for jobs to end",
+		Long: `Wait until all of the given jobs have ended, retries included, and exit with the first status
+that is not zero, in the order given. The status is 124 if --timeout ran out. It is 125 for
+berth's own errors, and for a job that has no status: one that is lost, that a restart left
+held, or whose dependency failed.
+
+--all is your unfinished detached jobs here, and those that ended alongside them or in the
+last minute, so that an early failure counts. It leaves out held and cancelled jobs.`,
 		Example: `  a=$(berth run --detach --mem 8GiB -- python train.py --seed 1)
   b=$(berth run --detach --mem 8GiB -- python train.py --seed 2)
-  berth wait $a $b && python report.py`,
+  berth wait $a $b && python report.py
+  berth wait --group lr`,
 		Annotations: map[string]string{usageStatus: strconv.Itoa(run.StatusFailed)},
 	}
+	selected := selectionFlags(cmd, "wait for", "all your detached jobs here")
+	var timeout durationValue
+	cmd.Flags().Var(&timeout, "timeout", "give up after this long, and leave the jobs as they are")
 	asJSON := jsonFlag(cmd)
-	takeIDs(cmd, run.DetachedJobs)
-	cmd.RunE = func(_ *cobra.Command, args []string) error {
-		ids := run.IDs(args)
-		waited := make([]*jobs.Job, len(ids))
-		for i, id := range ids {
-			var err error
-			if waited[i], err = run.Detached(id); err != nil {
-				return exitError{run.StatusFailed, err}
-			}
+	cmd.RunE = func(*cobra.Command, []string) error {
+		ctx := context.Background()
+		if cmd.Flags().Changed("timeout") {
+			var cancel context.CancelFunc
+			ctx, cancel = context.WithTimeout(ctx, time.Duration(timeout))
+			defer cancel()
 		}
-		first, rows := 0, make([]waitedJSON, len(waited))
-		for i, j := range waited {
-			r, err := j.Wait()
-			if err != nil {
-				return exitError{run.StatusFailed, err}
-			}
-			rows[i] = waitedJSON{
-				r.ID, r.Name, given(r.Status, r.State == jobs.Ended), append([]string{}, r.Devices...),
-				r.Submitted, nullIfZero(r.Started), nullIfZero(r.Ended), j.LogPath(),
-			}
-			if r.State == jobs.Lost {
-				r.Status = run.StatusFailed
-				a.notef("the status of job %s is lost: its berth process on %s was killed, or the machine restarted; see 'berth logs %[1]s'", r.ID, r.Host)
-			} else if r.Status != 0 {
-				a.notef("job %s (%s) ended with status %d", r.ID, r.Name, r.Status)
-			}
-			first = cmp.Or(first, r.Status)
-		}
-		if *asJSON {
-			if err := a.printJSON(map[string][]waitedJSON{"jobs": rows}); err != nil {
-				return exitError{run.StatusFailed, err}
-			}
-		}
-		if first != 0 {
-			return exitError{code: first}
+		status, err := a.waitFor(ctx, selected, *asJSON)
+		switch {
+		case errors.Is(err, context.DeadlineExceeded):
+			return exitError{run.StatusNoRoom, fmt.Errorf("gave up after %s; the jobs go on", text.Duration(time.Duration(timeout)))}
+		case err != nil:
+			return exitError{run.StatusFailed, err}
+		case status != 0:
+			return exitError{code: status}
 		}
 		return nil
 	}
 	return cmd
+}
+
+func (a *app) waitFor(ctx context.Context, selected *selection, asJSON bool) (status int, err error) {
+	store, err := a.openJobs()
+	if err != nil {
+		return 0, err
+	}
+	var waited []*jobs.Job
+	if selected.all {
+		waited = store.PresentWork()
+	} else {
+		waited, err = selected.jobs(store, func(*jobs.Job) bool { return true })
+	}
+	if err != nil {
+		return 0, err
+	}
+	if err := store.Wait(ctx, waited); err != nil {
+		return 0, err
+	}
+	status = a.reportFailures(store, waited)
+	if !asJSON {
+		return status, nil
+	}
+	return status, a.printJobsJSON(store.Store(), waited)
+}
+
+// reportFailures names the first few jobs that did not succeed, and returns the status of the first.
+func (a *app) reportFailures(store *run.Jobs, waited []*jobs.Job) (status int) {
+	const most = 5
+	failures := slices.DeleteFunc(slices.Clone(waited), func(j *jobs.Job) bool { return j.Status == 0 && j.State.Over() })
+	for _, j := range failures[:min(len(failures), most)] {
+		switch {
+		case j.State == jobs.Lost:
+			a.notef("the status of job %s is lost: %s", j.ID, store.Why(j))
+		case j.State == jobs.Held:
+			a.notef("job %s is held: %s", j.ID, store.Why(j))
+		case j.Status == jobs.NoStatus:
+			a.notef("job %s (%s) has no status: it is %s", j.ID, j.Name, stateText(j))
+		case j.Cause == jobs.CauseExit:
+			a.notef("job %s (%s) ended with status %d", j.ID, j.Name, j.Status)
+		default:
+			a.notef("job %s (%s) ended with status %d: %s", j.ID, j.Name, j.Status, stateText(j))
+		}
+		if j.Status == jobs.NoStatus {
+			status = cmp.Or(status, run.StatusFailed)
+		}
+		status = cmp.Or(status, j.Status)
+	}
+	if len(failures) > most {
+		a.notef("%d of %s did not succeed; see 'berth ls'", len(failures), text.Count(len(waited), "job"))
+	}
+	return status
 }

@@ -89,6 +89,7 @@ func TestOnSLURM(t *testing.T) {
 	t.Run("GPUs", c.testGPUs)
 	t.Run("RanksOfASubmittedJob", c.testRanksOfASubmittedJob)
 	t.Run("Claims", c.testClaims)
+	t.Run("Sweep", c.testSweep)
 	t.Run("Signals", c.testSignals)
 	t.Run("MPIExec", c.testMPIExec)
 	t.Run("Lightning", c.testLightning)

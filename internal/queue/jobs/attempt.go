@@ -15,6 +15,7 @@ const (
 	CauseDependency  Cause = "dependency"    // a job that it comes after did not succeed
 	CauseReboot      Cause = "reboot"        // the machine restarted under it
 	CausePreempted   Cause = "preempted"     // it gave way; only an attempt ends so, since its job waits again
+	CauseStranded    Cause = "stranded"      // its SLURM allocation ended under it; never shown as a cause
 )
 
 // An Outcome is what came of running a job's command once.

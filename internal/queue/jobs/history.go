@@ -11,14 +11,12 @@ import (
 	"encoding/hex"
 	"encoding/json"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
 )
 
 const (
-	historyFolder  = "history"
 	historyVersion = 1
 	maxHistory     = 128 << 10 // bytes; a file that passes this loses its older half
 	maxRunArgs     = 2 << 10   // bytes of arguments that a run keeps
@@ -66,20 +64,38 @@ func digest(parts ...string) string {
 }
 
 // History returns the latest few hundred runs of a command, oldest first.
-func (s Store) History(commandKey string) []Run {
-	data, _ := os.ReadFile(s.historyPath(commandKey)) // a command that never ran has none
-	var runs []Run
-	for line := range bytes.Lines(data) {
-		var run Run
-		if json.Unmarshal(line, &run) != nil {
-			continue
-		}
-		runs = slices.DeleteFunc(runs, func(earlier Run) bool {
-			return earlier.Running && earlier.ID == run.ID && earlier.Attempt == run.Attempt
-		})
-		runs = append(runs, run)
+func (s Store) History(commandKey string) []Run { return s.LatestRuns(commandKey, maxHistory) }
+
+// LatestRuns returns up to n of the latest runs of a command, oldest first.
+func (s Store) LatestRuns(commandKey string, n int) []Run {
+	data, _ := os.ReadFile(s.path(historyFolder, commandKey)) // a command that never ran has none
+	type attempt struct {
+		id     string
+		number int
 	}
+	seen := map[attempt]bool{} // an attempt's end takes the place of its settled peak
+	var runs []Run
+	for _, line := range slices.Backward(bytes.Split(data, []byte("\n"))) {
+		var run Run
+		if len(runs) == n {
+			break
+		}
+		if json.Unmarshal(line, &run) == nil && !seen[attempt{run.ID, run.Attempt}] {
+			seen[attempt{run.ID, run.Attempt}] = true
+			runs = append(runs, run)
+		}
+	}
+	slices.Reverse(runs)
 	return runs
+}
+
+// HistorySize returns a number that changes when a command's history does.
+func (s Store) HistorySize(commandKey string) int64 {
+	info, err := os.Stat(s.path(historyFolder, commandKey))
+	if err != nil {
+		return 0
+	}
+	return info.Size()
 }
 
 // Remember adds a run to the history of a command.
@@ -90,7 +106,7 @@ func (s Store) Remember(commandKey string, run Run) error {
 	if err != nil {
 		return err
 	}
-	path := s.historyPath(commandKey)
+	path := s.path(historyFolder, commandKey)
 	file, err := createPrivate(path, os.O_WRONLY|os.O_APPEND)
 	if err != nil {
 		return err
@@ -113,20 +129,4 @@ func dropOlderHalf(path string) error {
 	}
 	_, newer, _ := bytes.Cut(data[len(data)/2:], []byte("\n"))
 	return os.WriteFile(path, newer, 0o600)
-}
-
-func (s Store) historyPath(commandKey string) string {
-	return filepath.Join(filepath.Dir(s.dir), historyFolder, commandKey)
-}
-
-// createPrivate opens a file that only its owner can read, and makes it and its folders if need be.
-func createPrivate(path string, flags int) (*os.File, error) {
-	file, err := os.OpenFile(path, flags|os.O_CREATE, 0o600)
-	if !os.IsNotExist(err) {
-		return file, err
-	}
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
-		return nil, err
-	}
-	return os.OpenFile(path, flags|os.O_CREATE, 0o600)
 }

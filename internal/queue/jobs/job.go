@@ -1,127 +1,149 @@
 package jobs
 
 import (
-	"errors"
-	"fmt"
-	"io"
-	"os"
-	"syscall"
+	"math/rand/v2"
 	"time"
 
 	"github.com/berth/berth/internal/system/proc"
 )
 
-// poll is how often a log, or a job without a supervisor, is looked at.
-const poll = 50 * time.Millisecond
+// A State says where a job is in its life.
+type State string
 
-// A Job is a detached job as its owner's other commands see it.
+// The states of a job. The last four are ends, from which only a retry leads on.
+const (
+	Held      State = "held"    // it waits for berth release
+	Blocked   State = "blocked" // it waits for another job to end
+	Waiting   State = "waiting" // it waits for room
+	Running   State = "running"
+	Done      State = "done"
+	Failed    State = "failed"
+	Cancelled State = "cancelled"
+	Lost      State = "lost" // it is over, but its wrapper died before it could say how
+)
+
+// States lists every state, in the order of a job's life.
+var States = []State{Held, Blocked, Waiting, Running, Done, Failed, Cancelled, Lost}
+
+// Over reports whether the state is an end.
+func (s State) Over() bool { return s == Done || s == Failed || s == Cancelled || s == Lost }
+
+// Queued reports whether a job in this state will start by itself.
+func (s State) Queued() bool { return s == Waiting || s == Blocked }
+
+// NoStatus is the status of a job or an attempt that has none, or none yet.
+const NoStatus = -1
+
+// A Job is one command of a submission, and its present state.
 type Job struct {
-	store Store
-	id    string
+	ID     string
+	Name   string   // what other users see
+	Script string   // the base name of what it runs
+	Args   []string // nil for a job stored in version 1
+	*Submission
+	Revision
+
+	stored  State  // what the journal says, which judge may overrule
+	unread  string // the line of a newer revision, between the two steps of a read
+	changed bool   // this view's own change took effect
 }
 
-// LogPath returns the file that holds the job's output.
-func (j *Job) LogPath() string { return j.store.path(j.id, logName) }
+// A Submission is what the jobs of one berth run have in common. It never changes.
+type Submission struct {
+	Submitted  time.Time
+	Dir        string
+	Group      string
+	Sweep      string   // the first job's id if there are several jobs, else ""
+	MaxRunning int      // for the group; 0 if not given
+	After      []string // the ids of jobs that must have succeeded
+	AfterAny   []string // and of those that must have ended
 
-func (j *Job) stored() (Record, error) {
-	r, _, err := j.read(0)
-	return r, err
+	day          string // its folder in the journal; "" in version 1
+	firstRequest string // a revision stores its request only if that differs
+	endedAfter   int    // so many of After and AfterAny were over when last asked
 }
 
-// read asks for the lock on the state as how says, unless how is 0, and then
-// reads it. It reports whether the supervisor holds the lock.
-func (j *Job) read(how int) (r Record, locked bool, err error) {
-	f, err := os.Open(j.store.path(j.id, stateName))
-	if err != nil {
-		return Record{}, false, err
-	}
-	defer f.Close()
-	locked = how != 0 && errors.Is(flock(f, how), syscall.EWOULDBLOCK)
-	if r, err = lastRecord(f); err != nil {
-		return Record{}, false, fmt.Errorf("cannot read %s: %w", f.Name(), err)
-	}
-	return r, locked, nil
+// A Revision is all of a job that changes. Each change stores it whole, under the next number.
+type Revision struct {
+	Number int
+	At     time.Time // when it was stored
+	State  State
+	Status int   // of a job that is over, or NoStatus
+	Cause  Cause // why it is over or held
+
+	Place       Place
+	Request     string  // what it asks of the ledger, in a form that is the caller's
+	Environment string  // the key of its stored environment, or ""
+	Attached    bool    // its wrapper is the user's own berth run, and it has no log
+	Wrapper     proc.ID // the process that waits for it or runs it
+	Cancelling  bool    // berth cancel has been told to end it
+
+	Arrived int64 // when it joined the line, on the ledger's clock
+	Claim   int64 // what its next attempt asks for
+	Raised  bool  // Claim follows from a failure, and overrules the request
+	Retried int   // how many of its --retries it has used
+
+	Attempts int     // how many have begun
+	Last     Attempt // the latest of them
 }
 
-func flock(f *os.File, how int) error {
-	for {
-		if err := syscall.Flock(int(f.Fd()), how); !errors.Is(err, syscall.EINTR) {
-			return err
-		}
-	}
+// An Attempt is one run of a job's command. It has no end while it runs, or if it was lost.
+type Attempt struct {
+	Host string
+	Outcome
 }
 
-// Record returns the job's state now.
-func (j *Job) Record() (Record, error) { return j.record(syscall.LOCK_SH | syscall.LOCK_NB) }
+// CommandKey returns the key of the job's history.
+func (j *Job) CommandKey() string { return CommandKey(j.Dir, j.Script) }
 
-// Wait returns the job's state once it is [Ended] or [Lost].
-func (j *Job) Wait() (Record, error) {
-	for ; ; time.Sleep(poll) {
-		if r, err := j.record(syscall.LOCK_SH); err != nil || r.Over() {
-			return r, err
-		}
+// Latest returns the attempt that runs or that ran last. It is empty while the job waits.
+func (j *Job) Latest() Attempt {
+	if j.State == Running || j.State.Over() {
+		return j.Last
 	}
+	return Attempt{}
 }
 
-// Over reports whether the job has neither a process nor a place in line.
-func (r *Record) Over() bool { return r.State == Ended || r.State == Lost }
-
-func (j *Job) record(how int) (Record, error) {
-	r, locked, err := j.read(how)
-	if err != nil || locked || r.State == Ended {
-		return r, err
+// Ended returns when the job ended, or zero if it has not or that is not known.
+func (j *Job) Ended() time.Time {
+	switch {
+	case !j.stored.Over():
+		return time.Time{}
+	case j.State == Lost || (j.Status == j.Last.Status && j.Cause == j.Last.Cause && !j.Last.Ended.IsZero()):
+		return j.Last.Ended
 	}
-	// Some network file systems have no locks, so the processes have the last word.
-	if r.Here() {
-		_, supervised := proc.Find(r.Supervisor)
-		if _, running := proc.Find(r.Child); supervised || running {
-			return r, nil
-		}
-	}
-	if r, err = j.stored(); r.State != Ended { // it may have ended since it was read
-		r.State = Lost
-	}
-	return r, err
+	return j.At // it ended while it waited
 }
 
-// CopyLog writes the job's output so far to w. With follow it goes on until the job is over.
-func (j *Job) CopyLog(w io.Writer, follow bool) error {
-	log, err := os.Open(j.LogPath())
-	if err != nil {
-		return err
-	}
-	defer log.Close()
-	for offset := int64(0); ; time.Sleep(poll) {
-		// The state is read first, so that the last copy has all of the output.
-		r, err := j.Record()
-		if err != nil {
-			return err
-		}
-		info, err := log.Stat()
-		if err != nil {
-			return err
-		}
-		if info.Size() < offset { // it has been emptied, as by a script's >/dev/stderr
-			offset = 0
-		}
-		n, err := io.Copy(w, io.NewSectionReader(log, offset, info.Size()-offset))
-		if offset += n; err != nil || !follow || r.Over() {
-			return err
-		}
-	}
-}
+// IsVersion1 reports whether the job was stored in the first format, which lacks its command.
+func (j *Job) IsVersion1() bool { return j.day == "" }
 
-// LogEnd returns up to the last n bytes of the job's output so far, and the size of all of it.
-func (j *Job) LogEnd(n int64) (end []byte, size int64, err error) {
-	log, err := os.Open(j.LogPath())
-	if err != nil {
-		return nil, 0, err
+// IsStranded reports whether the job is held only because nothing is left to start it: its
+// machine has restarted, or its allocation or container has ended.
+func (j *Job) IsStranded() bool { return j.State == Held && (j.stored != Held || j.Cause != "") }
+
+// NewIDs returns n different ids, each of eight characters that are easy to type.
+//
+// They are n steps of one long stride from a random start. So two large sweeps share an
+// id only if their stretches overlap, which is far less likely than among random ids.
+func NewIDs(n int) []string {
+	const (
+		alphabet = "abcdefghjkmnpqrstuvwxyz23456789"
+		base     = uint64(len(alphabet))
+		all      = base * base * base * base * base * base * base * base
+		stride   = 527_115_649_837 // no multiple of base, which is prime
+	)
+	ids := make([]string, n)
+	next := rand.Uint64N(all)
+	for i := range ids {
+		var id [8]byte
+		rest := next
+		for place := range id {
+			id[place] = alphabet[rest%base]
+			rest /= base
+		}
+		ids[i] = string(id[:])
+		next = (next + stride) % all
 	}
-	defer log.Close()
-	if size, err = log.Seek(0, io.SeekEnd); err != nil {
-		return nil, 0, err
-	}
-	n = min(n, size)
-	end, err = io.ReadAll(io.NewSectionReader(log, size-n, n))
-	return end, size, err
+	return ids
 }

@@ -24,7 +24,7 @@ func (m *machine) touch(name string) { check(m.t, os.WriteFile(m.path(name), nil
 func TestDetach(t *testing.T) {
 	m := newMachine(t, "24GiB")
 	// Reading the id through a pipe returns only if the job keeps no end of it.
-	submit := m.sh(`umask 0; echo $(berth run --detach --name a --mem 20GiB -- sh -c 'echo one; cat; echo two >&2; %s; echo "three$BERTH_SUPERVISE"; exit 4' 2>&1)`, until("go"))
+	submit := m.sh(`umask 0; echo $(berth run --detach --name a --mem 20GiB -- sh -c 'echo one; cat; echo two >&2; %s; echo "three$BERTH_DETACHED"; exit 4' 2>&1)`, until("go"))
 	a := submit.exits(0).word()
 	if running := m.jobs(); len(running) != 1 || running[0].ID != a || running[0].PID == 0 {
 		t.Fatalf("%q was printed, and the ledger has %+v", a, running)
@@ -50,7 +50,7 @@ func TestDetach(t *testing.T) {
 	}
 	check(t, json.Unmarshal([]byte(m.sh("berth wait --json %s", a).exits(4).stdout()), &waited))
 	state := m.path("home/.local/state/berth")
-	if got, want := fmt.Sprint(waited.Jobs), fmt.Sprintf("[{%s a %s/jobs/%[1]s/log 4 [cuda:0]}]", a, state); got != want {
+	if got, want := fmt.Sprint(waited.Jobs), fmt.Sprintf("[{%s a %s/logs/%[1]s.log 4 [cuda:0]}]", a, state); got != want {
 		t.Errorf("wait --json gave %s; want %s", got, want)
 	}
 	check(t, filepath.Walk(state, func(path string, info fs.FileInfo, err error) error {
@@ -66,8 +66,8 @@ func TestUnknownIDs(t *testing.T) {
 	m.hold("here", "")
 	id := m.await("here", ledger.Running).ID
 	m.sh("berth logs %s", id).exits(1).says("without --detach")
-	m.sh("berth logs ../..").exits(1).says("no such detached job")
-	m.sh("berth wait nosuchid").exits(125).says("no such detached job")
+	m.sh("berth logs ../..").exits(1).says("no such job")
+	m.sh("berth wait nosuchid").exits(125).says("no such job")
 	m.sh("berth wait").exits(125)
 	m.sh("berth cancel nosuchid %s", id).exits(1).says("berth top").says("cancelled job " + id)
 	m.sh("unset HOME; berth run --detach -- true").exits(125).says("XDG_STATE_HOME")
@@ -146,7 +146,7 @@ func TestCancelKillsWhatOutlastsTheGrace(t *testing.T) {
 	_, err := fmt.Sscanf(after, "%d.", &orphan)
 	check(t, err)
 	var notes string
-	check(t, Cancel([]string{id}, 0, func(note string) { notes += note }))
+	check(t, Cancel(testenv.Must(Open(nil)), []string{id}, 0, func(note string) { notes += note }))
 	if alive(orphan) || !strings.Contains(notes, "was killed") {
 		_ = syscall.Kill(orphan, syscall.SIGKILL)
 		t.Errorf("the orphan lives, or cancel said only %q", notes)
@@ -163,7 +163,7 @@ func TestANestedJobGetsTERMOnce(t *testing.T) {
 	outer := m.sh("exec berth run --name outer -- berth run --name inner -- sh job").says("ready")
 	id, inner := m.await("outer", ledger.Running).ID, m.await("inner", ledger.Running)
 	done := make(chan error)
-	go func() { done <- Cancel([]string{id}, time.Hour, func(string) {}) }()
+	go func() { done <- Cancel(testenv.Must(Open(nil)), []string{id}, time.Hour, func(string) {}) }()
 	outer.says("TERM")
 	check(t, syscall.Kill(inner.Owner.PID, syscall.Signal(64)))
 	if got := outer.exits(6).word(); got != "ready\nTERM\nlast" {
@@ -188,12 +188,25 @@ func TestOnlyTheOwnerCancels(t *testing.T) {
 	first := m.as(ann, "berth run --detach --mem 20GiB -- sleep %s", forever).exits(0).word()
 	second := m.as(bob, "berth run --detach --name second --mem 20GiB -- sleep %s", forever).exits(0).word()
 	m.as(ann, "berth run --mem 20GiB -- true").says("2nd in line")
+	m.as(bob, "berth cancel %s", first).exits(1).says("only your own")
 	for _, intruder := range []*user{bob, nil} {
-		m.as(intruder, "berth cancel %s", first).exits(1).says("only your own")
 		m.as(intruder, "berth logs %s", first).exits(1).says("private")
 	}
 	m.as(ann, "berth cancel %s", second).exits(1).says("only your own")
 	m.await("second", ledger.Waiting)
 	m.as(ann, "berth cancel %s", first).exits(0)
 	m.await("second", ledger.Running)
+}
+
+func TestRootCancelsAnyJob(t *testing.T) {
+	m := newMachine(t, "24GiB", true)
+	ann := &users[1]
+	ids := strings.Fields(m.as(ann, `berth run --retries 3 --param i=1,2,3 -- sh -c '[ {i} = 3 ] || exec sleep %s'`, forever).exits(0).stdout())
+	m.await("sh", ledger.Running)
+	m.await("sh", ledger.Waiting)
+	m.sh("berth cancel %s %s", ids[0], ids[1]).exits(0)
+	m.as(ann, "berth wait %s", ids[2]).exits(0)
+	if got := fmt.Sprint(m.lsAs(ann, "")); got != "[cancelled signal 143 cancelled 143 done 0]" {
+		t.Errorf("the jobs are %s", got)
+	}
 }

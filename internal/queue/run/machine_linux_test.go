@@ -82,22 +82,43 @@ func newMachine(t *testing.T, gpus string, shared ...bool) *machine {
 			m.sh("hog 1MiB 0").exits(0) // makes the shared state
 		}
 	}
-	// Detached jobs are in no shell's session.
-	t.Cleanup(func() {
-		testenv.Eventually(t, "the machine's jobs to end", func() bool {
-			jobs := m.jobs()
-			for _, j := range jobs {
-				if owner, ok := proc.Find(j.Owner); ok {
-					killSession(owner.PID)
-				}
-				if child, ok := proc.Find(j.Child); ok {
-					_ = syscall.Kill(child.PID, syscall.SIGKILL)
-				}
-			}
-			return len(jobs) == 0
-		})
-	})
+	t.Cleanup(m.powerOff)
 	return m
+}
+
+// processes returns those that the machine's shells have started, directly or not.
+func (m *machine) processes() (pids []int) {
+	for _, members := range sessions() {
+		for _, pid := range members {
+			env, _ := os.ReadFile(fmt.Sprintf("/proc/%d/environ", pid))
+			if strings.Contains(string(env), m.path("bin")+":") && alive(pid) { // in PATH
+				pids = append(pids, pid)
+			}
+		}
+	}
+	slices.Sort(pids)
+	return pids
+}
+
+// helpers returns the machine's dispatchers or its wrappers of detached jobs, or for "" both.
+func (m *machine) helpers(command string) []int {
+	return slices.DeleteFunc(m.processes(), func(pid int) bool {
+		line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+		args := append(strings.Split(string(line), "\x00"), "")
+		isHelper := args[1] == DispatchCommand || args[1] == WrapCommand
+		return !isHelper || (command != "" && args[1] != command)
+	})
+}
+
+// powerOff kills everything at once, detached jobs too, so that none can record another's end.
+func (m *machine) powerOff() {
+	testenv.Eventually(m.t, "the machine's processes to end", func() bool {
+		pids := m.processes()
+		for _, pid := range slices.Concat(m.helpers(""), pids) {
+			_ = syscall.Kill(pid, syscall.SIGKILL)
+		}
+		return len(pids) == 0 && len(m.jobs()) == 0
+	})
 }
 
 // copyProgram leaves the copying to another process: a descriptor open for writing here could

@@ -1,10 +1,11 @@
 package run
 
+// Waiting in line in this process, as an attached job and berth claim do.
+
 import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"time"
 
 	"github.com/berth/berth/internal/driver"
@@ -13,12 +14,24 @@ import (
 	"github.com/berth/berth/internal/text/size"
 )
 
-// A waiter's figures change all the time. It speaks at once when the kind of
-// reason changes or it nears the front, and otherwise this seldom.
-const (
-	repeatAfter = 10 * time.Minute
-	nearFront   = 3
-)
+// A grant is a lease and how it came about.
+type grant struct {
+	choice
+	lease  *ledger.Lease // nil if the job claims nothing and the ledger is unusable
+	waited time.Duration // 0 if there was room
+}
+
+// chooseDevices returns the devices that the job may have, unless it could never start on them.
+func (r *runner) chooseDevices() (choice, error) {
+	if err := r.limitTime(); err != nil {
+		return choice{}, err
+	}
+	c, err := choose(r.machine, r.allotted, r.Options)
+	if err != nil {
+		return c, err
+	}
+	return c, r.vet(c)
+}
 
 // vet refuses what could never start on the chosen devices, and says what is
 // surprising about them.
@@ -33,106 +46,119 @@ func (r *runner) vet(c choice) error {
 	if r.Cap && c.kind() != driver.CUDA {
 		r.warn("--cap has no effect here: it limits only PyTorch's CUDA allocator")
 	}
-	if limit := r.allotted.Memory.Least(); c.kind() == driver.CPU && limit.Amount > 0 && r.claim.bytes > limit.Amount {
+	onHost := valueOf(r.RAM)
+	if c.kind() == driver.CPU {
+		r.countRAMAsMem()
+		onHost = r.claim.bytes
+	}
+	if limit := r.allotted.Memory.Least(); limit.Amount > 0 && onHost > limit.Amount {
 		return fmt.Errorf("need %s, which can never fit: the limit on host memory is %s (%s); ask for less",
-			size.Format(r.claim.bytes), size.FormatBelow(limit.Amount, r.claim.bytes), limit.From)
+			size.Format(onHost), size.FormatBelow(limit.Amount, onHost), limit.From)
 	}
 	return nil
 }
 
-func (r *runner) request(c choice) ledger.Request {
-	req := ledger.Request{
-		Devices:  ledger.Devices(c.devices...),
-		Count:    r.count(),
-		Bytes:    r.claim.bytes,
-		Whole:    r.claim.bytes == 0 && c.kind() != driver.CPU,
-		Headroom: r.Headroom,
-		ID:       ledger.NewID(),
-		Name:     r.name(),
-		Parent:   os.Getenv(ledger.EnvLease),
+// countRAMAsMem is for a job with no GPU, whose --mem and --ram are both host memory.
+func (r *runner) countRAMAsMem() {
+	if r.RAM == nil {
+		return
 	}
-	if r.Disperse {
-		req.Order = ledger.Disperse
-	} else if c.listed {
-		req.Order = ledger.Listed
-	}
-	if r.supervisor != nil {
-		req.ID = r.supervisor.ID()
-	}
-	return req
-}
-
-// accept makes sure that a detached job has a status.
-func (r *runner) accept() error {
-	if r.supervisor == nil {
-		return nil
-	}
-	return r.supervisor.Accept()
-}
-
-// A grant is a lease and how it came about.
-type grant struct {
-	choice
-	lease  *ledger.Lease // nil if the job claims nothing and the ledger is unusable
-	waited time.Duration // 0 if there was room
+	r.Mem = new(r.mem() + *r.RAM)
+	r.MemAuto = false
+	r.RAM = nil
+	r.claim = claim{bytes: *r.Mem}
 }
 
 // apply does all that may block before the command starts, until ctx ends.
-func (r *runner) apply(ctx context.Context) (g grant, err error) {
-	if g.choice, err = choose(r.machine, r.allotted, r.Options); err != nil {
-		return g, err
+func (r *runner) apply(ctx context.Context) (grant, error) {
+	c, err := r.chooseDevices()
+	if err != nil {
+		return grant{}, err
 	}
-	if err := r.vet(g.choice); err != nil {
-		return g, err
-	}
-	l, req := ledger.New(ledger.DefaultDir(), r.warn), r.request(g.choice)
-	if r.Timeout == nil || *r.Timeout > 0 {
-		g.lease, g.waited, err = r.wait(ctx, l, req)
-	} else if g.lease, err = l.TryAcquire(req); errors.Is(err, ledger.ErrBusy) {
-		err = fmt.Errorf("no room now: %w", err)
-	}
-	if err != nil && req.Bytes == 0 && !req.Whole && !r.Detach {
-		r.warn(fmt.Sprintf("%v; running all the same, since the job claims nothing", err))
-		return g, nil
+	return r.acquire(ctx, c, r.request(c), func() {})
+}
+
+// request returns what this process asks of the ledger.
+func (r *runner) request(c choice) ledger.Request {
+	ask := r.newRequest(c).forLedger(ledger.Devices(c.devices...), r.claim)
+	ask.Name = r.name()
+	return ask
+}
+
+// acquire gets a lease, or gives up as the flags say. It calls inLine if it has to wait.
+func (r *runner) acquire(ctx context.Context, c choice, ask ledger.Request, inLine func()) (g grant, err error) {
+	g.choice = c
+	l := ledger.New(ledger.DefaultDir(), r.warn)
+	if r.noWait() {
+		g.lease, err = tryAcquire(l, ask)
+	} else {
+		g.lease, g.waited, err = r.wait(ctx, l, ask, inLine)
 	}
 	return g, err
 }
 
+func tryAcquire(l *ledger.Ledger, ask ledger.Request) (*ledger.Lease, error) {
+	lease, err := l.TryAcquire(ask)
+	if errors.Is(err, ledger.ErrBusy) {
+		err = fmt.Errorf("no room now: %w", err)
+	}
+	return lease, err
+}
+
 // wait stands in line, and returns for how long.
-func (r *runner) wait(ctx context.Context, l *ledger.Ledger, req ledger.Request) (lease *ledger.Lease, waited time.Duration, err error) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
+func (r *runner) wait(ctx context.Context, l *ledger.Ledger, ask ledger.Request, inLine func()) (*ledger.Lease, time.Duration, error) {
 	if r.Timeout != nil {
-		defer time.AfterFunc(*r.Timeout, func() { cancel(context.DeadlineExceeded) }).Stop()
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, *r.Timeout)
+		defer cancel()
 	}
 	began := time.Now()
-	var told ledger.Status
-	var toldAt time.Time
-	req.Waiting = func(s ledger.Status) {
-		if err := r.accept(); err != nil {
-			cancel(err)
-			return
-		}
-		if toldAt.IsZero() || s.Cause != told.Cause || s.Place != told.Place && s.Place <= nearFront || time.Since(toldAt) > repeatAfter {
-			r.say("waiting, " + s.String())
-			if toldAt.IsZero() && req.Whole {
-				r.say("without --mem a job takes whole GPUs; with it, the job can share one")
-			}
-			told, toldAt = s, time.Now()
-		}
-		if r.supervisor != nil {
-			r.supervisor.Dismiss()
-		}
+	progress := &progress{say: r.say, hint: ask.Whole && !r.MemAuto}
+	ask.Waiting = func(status ledger.Status) {
+		inLine()
+		progress.tell(status)
 	}
-	lease, err = l.Acquire(ctx, req)
-	if !toldAt.IsZero() {
+	lease, err := l.Acquire(ctx, ask)
+	var waited time.Duration
+	if progress.hasSpoken() {
 		waited = time.Since(began)
 	}
-	switch busy, ok := errors.AsType[*ledger.BusyError](err); {
-	case ok && errors.Is(err, context.DeadlineExceeded):
+	switch busy, wasBusy := errors.AsType[*ledger.BusyError](err); {
+	case wasBusy && errors.Is(err, context.DeadlineExceeded):
 		err = fmt.Errorf("gave up after %s, %s in line: %w", text.Duration(*r.Timeout), ledger.Ordinal(busy.Place), busy)
-	case ok && ctx.Err() != nil:
+	case wasBusy && ctx.Err() != nil:
 		err = context.Cause(ctx)
 	}
 	return lease, waited, err
+}
+
+// A waiter's figures change all the time. It speaks at once when the kind of
+// reason changes or it nears the front, and otherwise this seldom.
+const (
+	repeatAfter = 10 * time.Minute
+	nearFront   = 3
+)
+
+// A progress tells a user why a job waits.
+type progress struct {
+	say    func(string)
+	hint   bool // it takes whole GPUs, perhaps only for want of --mem
+	told   ledger.Status
+	toldAt time.Time
+}
+
+func (p *progress) hasSpoken() bool { return !p.toldAt.IsZero() }
+
+func (p *progress) tell(status ledger.Status) {
+	nearsFront := status.Place != p.told.Place && status.Place <= nearFront
+	gainsStart := p.told.Start.IsZero() && !status.Start.IsZero()
+	if p.hasSpoken() && status.Cause == p.told.Cause && !nearsFront && !gainsStart && time.Since(p.toldAt) < repeatAfter {
+		return
+	}
+	p.say("waiting, " + status.String())
+	if p.hint && !p.hasSpoken() {
+		p.say("without --mem a job takes whole GPUs; with it, the job can share one")
+	}
+	p.told = status
+	p.toldAt = time.Now()
 }

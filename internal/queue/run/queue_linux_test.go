@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -87,9 +86,7 @@ func TestRefusalsComeBeforeAnyWaiting(t *testing.T) {
 			t.Errorf("%s printed %q", c.line, s.stdout())
 		}
 	}
-	if left, _ := filepath.Glob(m.path("home/.local/state/berth/jobs/[a-z0-9]*")); left != nil {
-		t.Errorf("refused jobs left %v behind", left)
-	}
+	m.are("[running failed time_limit 124]") // only the one that waited has left a record
 }
 
 func TestWithoutAGPU(t *testing.T) {
@@ -216,11 +213,13 @@ func TestWholeGPUs(t *testing.T) {
 	next.says("started on cuda:1 after")
 }
 
-func TestALargeJobIsNotPassed(t *testing.T) {
+func TestAnOverdueJobIsNotPassed(t *testing.T) {
 	m := newMachine(t, "24GiB,24GiB")
+	check(t, os.WriteFile(m.path("berth.toml"), []byte(`max_wait = "1ms"`), 0o644))
+	m.env = append(m.env, "BERTH_CONFIG="+m.path("berth.toml"))
 	first := m.hold("first", "--mem 4GiB").says("started")
 	large := m.hold("large", "--mem 22GiB --gpus 2").says("1st in line")
-	later := m.hold("later", "--mem 4GiB").says("2nd in line").says("kept for an earlier job")
+	later := m.hold("later", "--mem 4GiB").says("2nd in line").says("kept for job")
 	first.send().exits(0)
 	large.says("started on cuda:")
 	m.await("later", ledger.Waiting)

@@ -1,13 +1,17 @@
-// Package run is berth run: it checks a request, waits for room in the ledger,
-// and stays with the command until it ends.
+// Package run is the life of a job: berth run, the dispatcher, and the commands that act on jobs.
 //
-// Everything that can be refused is refused before any waiting. The lease is
-// released as soon as the command has ended, before anything is printed.
+// Each running job has a wrapper, a berth process that is its command's parent.
+//
+//   - For an attached job that is the user's own berth run, which also waits in line (attached.go).
+//   - A detached job is only a record (submit.go) until the user's dispatcher gets a lease for it
+//     (dispatcher.go, lanes.go) and hands that to a new wrapper (handover.go, wrapper.go).
+//
+// Either wrapper makes attempts (attempt.go), ends one that passes its limits, and records what
+// came of each (execute.go, recorder.go). Everything that can be refused is refused before any waiting.
 package run
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"os"
 	"strings"
@@ -16,7 +20,6 @@ import (
 	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/queue/child"
 	"github.com/berth/berth/internal/queue/childenv"
-	"github.com/berth/berth/internal/queue/jobs"
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/system/allotment"
 	"github.com/berth/berth/internal/text"
@@ -28,44 +31,77 @@ const (
 	StatusFailed = 125
 )
 
+// statusCancelled is the status of a job that was cancelled before it started.
+const statusCancelled = 128 + int(syscall.SIGTERM)
+
 // Output is where berth's own words go.
 type Output struct {
 	Stderr    io.Writer
-	Quiet     bool                  // only warnings and errors
-	Submitted func(id string) error // prints the id of a detached job
+	Quiet     bool                                   // only warnings and errors
+	Submitted func(ids []string, group string) error // prints the ids of detached jobs
+	Previewed func(commands [][]string) error        // prints what --dry-run would have run
 }
 
 // A runner is one job on its way.
 type runner struct {
 	*Options
 	Output
-	command    child.Command
-	claim      claim // what the present attempt asks for
-	allotted   *allotment.Job
-	machine    *backends.Set
-	relay      *child.Relay
-	supervisor *jobs.Supervisor // nil unless the job is detached
+	command  child.Command
+	claim    claim // what the present attempt asks for
+	allotted *allotment.Job
+	machine  *backends.Set
+	relay    *child.Relay
+	record   *recorder // nil until the job has an id
+}
+
+// An exit is how berth run ends: with a status, and perhaps because of a signal.
+type exit struct {
+	status int
+	signal syscall.Signal
 }
 
 // Main does what the options ask, reports any error, and returns the exit status.
 // It may instead replace this process, or end it by the signal that ended the job.
 func Main(o *Options, out Output) int {
 	r := &runner{Options: o, Output: out, machine: backends.Real()}
-	status, by, err := r.run()
+	end, err := r.run()
 	if err != nil {
-		status, by = statusOf(err)
-		if _, said := errors.AsType[*jobs.RefusedError](err); !said {
-			r.warn(err.Error())
-		}
+		end.status, end.signal = statusOf(err)
+		r.warn(err.Error())
 	}
-	if r.supervisor != nil {
-		if err := r.supervisor.End(status); err != nil {
-			r.warn(err.Error())
-		}
-	} else if r.relay != nil {
-		r.relay.Mirror(by)
+	if r.relay != nil {
+		r.relay.Mirror(end.signal)
 	}
-	return status
+	return end.status
+}
+
+func (r *runner) run() (exit, error) {
+	if err := r.check(); err != nil {
+		return exit{}, err
+	}
+	if r.DryRun {
+		return exit{}, r.preview()
+	}
+	if r.Detaches() {
+		return exit{}, r.submit()
+	}
+	var err error
+	r.command, err = r.find(r.Args)
+	if err != nil {
+		return exit{}, err
+	}
+	r.readAllotment()
+	if childenv.Execs(r.allotted, r.needsWrapper()) {
+		return exit{}, r.execAsTask()
+	}
+	return r.runAttached()
+}
+
+func (r *runner) readAllotment() {
+	r.allotted = allotment.Read(allotment.Host(os.Environ()))
+	for _, warning := range r.allotted.Warnings {
+		r.warn(warning)
+	}
 }
 
 func statusOf(err error) (status int, by syscall.Signal) {
@@ -75,10 +111,10 @@ func statusOf(err error) (status int, by syscall.Signal) {
 	if e, ok := errors.AsType[*child.StartError](err); ok {
 		return e.Status, 0
 	}
-	if e, ok := errors.AsType[*jobs.RefusedError](err); ok {
-		return e.Status, 0
-	}
-	if errors.Is(err, ledger.ErrBusy) {
+	switch {
+	case errors.Is(err, ledger.ErrCancelled):
+		return statusCancelled, 0
+	case errors.Is(err, ledger.ErrBusy):
 		return StatusNoRoom, 0
 	}
 	return StatusFailed, 0
@@ -87,84 +123,12 @@ func statusOf(err error) (status int, by syscall.Signal) {
 // say reports progress. A message that cannot be written must not harm the job.
 func (r *runner) say(message string) {
 	if !r.Quiet {
-		_, _ = io.WriteString(r.Stderr, line(message))
+		r.warn(message)
 	}
 }
 
-func (r *runner) warn(message string) {
-	_, _ = io.WriteString(r.Stderr, line(message))
-	if r.supervisor != nil {
-		_, _ = io.WriteString(r.supervisor.Submitter(), line(message))
-	}
-}
+func (r *runner) warn(message string) { _, _ = io.WriteString(r.Stderr, line(message)) }
 
 func line(message string) string {
 	return "berth: " + text.Safe(strings.TrimPrefix(message, "berth: ")) + "\n"
-}
-
-func (r *runner) run() (status int, by syscall.Signal, err error) {
-	if err := r.check(); err != nil {
-		return 0, 0, err
-	}
-	if r.command, err = r.find(); err != nil {
-		return 0, 0, err
-	}
-	if r.Detach {
-		if r.supervisor, err = jobs.Supervise(r.name()); err != nil {
-			return 0, 0, err
-		} else if r.supervisor == nil {
-			return 0, 0, r.submit()
-		}
-	}
-	r.allotted = allotment.Read(allotment.Host(os.Environ()))
-	for _, warning := range r.allotted.Warnings {
-		r.warn(warning)
-	}
-	if childenv.Execs(r.allotted, r.Mem != nil) && !r.Detach {
-		return 0, 0, r.execAsTask()
-	}
-
-	r.relay = child.NewRelay()
-	r.claim = r.firstClaim(r.Args, "", func() []jobs.Run { return nil })
-	g, err := child.Await(r.relay, r.apply)
-	if g.lease != nil {
-		defer g.lease.Release()
-	}
-	switch {
-	case err != nil:
-		return 0, 0, err
-	case g.lease == nil:
-		return 0, 0, r.command.Exec(r.environ(g.devices, 0))
-	}
-	if err := r.accept(); err != nil {
-		return 0, 0, err
-	}
-	a := &attempt{runner: r, grant: g, onStart: r.noteStart, onSettled: func(int64) {}}
-	result, err := a.run()
-	return result.Status, result.signal, err
-}
-
-func (r *runner) noteStart(pid int, devices []string) {
-	if r.supervisor == nil {
-		return
-	}
-	if err := r.supervisor.Started(pid, devices); err != nil {
-		r.warn(err.Error())
-	}
-	r.supervisor.Dismiss()
-}
-
-func (r *runner) submit() error {
-	store, err := jobs.DefaultStore()
-	if err != nil {
-		return err
-	}
-	id := ledger.NewID()
-	if err := store.Submit(id, os.Args[1:], r.Stderr); err != nil {
-		return err
-	}
-	if err := r.Submitted(id); err != nil {
-		return fmt.Errorf("job %s was submitted, but its id could not be printed: %w", id, err)
-	}
-	return nil
 }

@@ -40,8 +40,8 @@ func (j trainer) command() string {
 	return fmt.Sprintf("sh training %s %dMiB %.3f %.3f", j.name, j.gib<<10-400, j.work, j.delay)
 }
 
-// sweep returns a machine of three users and its jobs, with a large one in the middle.
-func sweep(t *testing.T) (*machine, []trainer) {
+// trainers returns a machine of three users and its jobs, with a large one in the middle.
+func trainers(t *testing.T) (*machine, []trainer) {
 	m := newMachine(t, "24GiB,24GiB,24GiB", true)
 	for name, text := range map[string]string{"training": training, "starts": ""} {
 		check(t, os.WriteFile(m.path(name), []byte(text), 0o666))
@@ -57,7 +57,7 @@ func sweep(t *testing.T) (*machine, []trainer) {
 }
 
 func TestASweepByThreeUsers(t *testing.T) {
-	m, jobs := sweep(t)
+	m, jobs := trainers(t)
 	var shells []*shell
 	for i, j := range jobs {
 		s := m.as(&users[i%3], "berth run --mem %dGiB --gpus %d -- %s", j.gib, j.gpus, j.command())
@@ -86,7 +86,7 @@ func TestASweepByThreeUsers(t *testing.T) {
 }
 
 func TestTheSameSweepFailsOnTheFreestGPU(t *testing.T) {
-	m, jobs := sweep(t)
+	m, jobs := trainers(t)
 	var shells []*shell
 	for i, j := range jobs {
 		gpus := m.gpus()

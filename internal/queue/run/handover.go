@@ -1,0 +1,191 @@
+package run
+
+// A detached job's wrapper is started before it is needed, and talks to its starter over a
+// socket. It is sent the job at once, and the lease when there is one. It answers when the
+// command has started.
+//
+// It is the wrapper that records the start, and only once it has the lease. So if either
+// side dies before that, the lease ends with its last descriptor and the job still waits.
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"io"
+	"os"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/queue/detach"
+	"github.com/berth/berth/internal/queue/jobs"
+	"github.com/berth/berth/internal/queue/ledger"
+)
+
+// The hidden subcommands by which berth starts itself.
+const (
+	WrapCommand     = "wrap"
+	DispatchCommand = "dispatch"
+)
+
+// The files that a wrapper inherits.
+const (
+	socketFile = detach.FirstFile + iota
+	logInputFile
+	logFinishedFile
+)
+
+// wrapperPatience is how long a starter waits for a wrapper, which may be stuck on a dead
+// network file system. It then goes on, and the wrapper does too if it can.
+const wrapperPatience = 10 * time.Second
+
+// A handover goes with a lease.
+type handover struct {
+	Claim  int64
+	Why    string
+	Waited time.Duration
+}
+
+// A wrapperProcess is a wrapper as its starter knows it, until it has been given a lease.
+type wrapperProcess struct {
+	pid      int
+	jobID    string
+	revision int // of the job, as it was sent
+	socket   *os.File
+}
+
+// startWrapper starts the wrapper of a waiting job, in the job's own environment.
+func startWrapper(view *jobs.View, j *jobs.Job) (*wrapperProcess, error) {
+	store := view.Store()
+	env, err := store.Environment(j.Environment)
+	if err != nil {
+		return nil, errors.Join(errNoEnvironment, err)
+	}
+	if err := detach.CheckRoom(); err != nil {
+		return nil, err
+	}
+	log, err := store.OpenLog(j)
+	if err != nil {
+		return nil, err
+	}
+	defer log.Close()
+	logInput, logFinished, err := detach.CopyToLog(log)
+	if err != nil {
+		return nil, err
+	}
+	defer logInput.Close()
+	defer logFinished.Close()
+	ours, theirs, err := socketPair()
+	if err != nil {
+		return nil, err
+	}
+	defer theirs.Close()
+	w := &wrapperProcess{jobID: j.ID, revision: j.Number, socket: ours}
+	w.pid, err = detach.Self([]string{WrapCommand, store.Dir(), j.ID}, env.Variables, theirs, logInput, logFinished)
+	if err == nil {
+		err = send(ours, view.Export(j), nil)
+	}
+	if err != nil {
+		w.dismiss()
+		return nil, err
+	}
+	return w, nil
+}
+
+var errNoEnvironment = errors.New("the job's environment is no longer stored")
+
+// handOver gives the wrapper a lease, and reports whether the command then started.
+func (w *wrapperProcess) handOver(lease *ledger.Lease, h handover) (started bool) {
+	defer w.dismiss()
+	file, err := lease.File()
+	if err == nil {
+		message, _ := json.Marshal(h)
+		err = errors.Join(send(w.socket, message, file), file.Close())
+	}
+	if err != nil {
+		lease.Release()
+		return false
+	}
+	lease.Forget()
+	_, _, err = receive(w.socket)
+	return err == nil
+}
+
+// dismiss makes a wrapper that has no lease leave.
+func (w *wrapperProcess) dismiss() { _ = w.socket.Close() }
+
+// socketPair returns two connected sockets, of which the first gives up after wrapperPatience.
+func socketPair() (ours, theirs *os.File, err error) {
+	syscall.ForkLock.RLock() // macOS cannot make them closed on exec in one step
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM, 0)
+	if err == nil {
+		unix.CloseOnExec(fds[0])
+		unix.CloseOnExec(fds[1])
+	}
+	syscall.ForkLock.RUnlock()
+	if err != nil {
+		return nil, nil, os.NewSyscallError("socketpair", err)
+	}
+	patience := unix.NsecToTimeval(int64(wrapperPatience))
+	_ = unix.SetsockoptTimeval(fds[0], unix.SOL_SOCKET, unix.SO_RCVTIMEO, &patience)
+	_ = unix.SetsockoptTimeval(fds[0], unix.SOL_SOCKET, unix.SO_SNDTIMEO, &patience)
+	return os.NewFile(uintptr(fds[0]), "wrapper"), os.NewFile(uintptr(fds[1]), "starter"), nil
+}
+
+const lengthBytes = 4
+
+// send writes a message after its length, and with file unless that is nil.
+func send(socket *os.File, message []byte, file *os.File) error {
+	data := append(binary.BigEndian.AppendUint32(nil, uint32(len(message))), message...)
+	var rights []byte
+	if file != nil {
+		rights = unix.UnixRights(int(file.Fd()))
+	}
+	for len(data) > 0 {
+		n, err := unix.SendmsgN(int(socket.Fd()), data, rights, nil, 0)
+		if errors.Is(err, unix.EINTR) {
+			continue
+		}
+		if err != nil {
+			return os.NewSyscallError("sendmsg", err)
+		}
+		data, rights = data[n:], nil
+	}
+	return nil
+}
+
+// receive reads what send wrote.
+func receive(socket *os.File) (message []byte, file *os.File, err error) {
+	length := make([]byte, lengthBytes)
+	control := make([]byte, unix.CmsgSpace(4))
+	var n, controlLength int
+	for {
+		n, controlLength, _, _, err = unix.Recvmsg(int(socket.Fd()), length, control, 0)
+		if !errors.Is(err, unix.EINTR) {
+			break
+		}
+	}
+	if err != nil {
+		return nil, nil, os.NewSyscallError("recvmsg", err)
+	}
+	if _, err := io.ReadFull(socket, length[n:]); err != nil {
+		return nil, nil, err
+	}
+	message = make([]byte, binary.BigEndian.Uint32(length))
+	_, err = io.ReadFull(socket, message)
+	return message, receivedFile(control[:controlLength]), err
+}
+
+func receivedFile(control []byte) *os.File {
+	messages, err := unix.ParseSocketControlMessage(control)
+	if err != nil || len(messages) == 0 {
+		return nil
+	}
+	fds, err := unix.ParseUnixRights(&messages[0])
+	if err != nil || len(fds) == 0 {
+		return nil
+	}
+	unix.CloseOnExec(fds[0])
+	return os.NewFile(uintptr(fds[0]), "lease")
+}
