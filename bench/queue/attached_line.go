@@ -5,9 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -106,32 +104,10 @@ func (l *line) drain() error {
 	return errors.Join(errs...)
 }
 
-// cpuTime is what the waiters have used so far. task-spooler's server is left out.
-func (l *line) cpuTime() (total time.Duration) {
+// waiters leaves out task-spooler's server.
+func (l *line) waiters() (pids []int) {
 	for _, cmd := range l.jobs[1:] {
-		threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", cmd.Process.Pid))
-		for _, path := range threads {
-			var ns int64
-			data, _ := os.ReadFile(path)
-			_, _ = fmt.Sscan(string(data), &ns) // a thread that has ended counts as 0
-			total += time.Duration(ns)
-		}
+		pids = append(pids, cmd.Process.Pid)
 	}
-	return total
-}
-
-func (l *line) largestPrivateMiB() (largest float64) {
-	for _, cmd := range l.jobs[1:] {
-		data, _ := os.ReadFile(fmt.Sprintf("/proc/%d/smaps_rollup", cmd.Process.Pid))
-		var total float64
-		for row := range strings.Lines(string(data)) {
-			var name string
-			var kib float64
-			if _, err := fmt.Sscan(row, &name, &kib); err == nil && strings.HasPrefix(name, "Private_") {
-				total += kib
-			}
-		}
-		largest = max(largest, total/1024)
-	}
-	return largest
+	return pids
 }

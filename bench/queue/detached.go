@@ -1,0 +1,231 @@
+package main
+
+// Detached jobs: a command submits them and returns.
+
+import (
+	"errors"
+	"fmt"
+	"log"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/berth/berth/internal/queue/jobs"
+)
+
+func (b *bench) compareDetached() error {
+	r := newReport("DETACHED JOBS")
+	for _, s := range b.spoolers() {
+		log.Printf("timing the detached jobs of %s", s.name)
+		r.columns = append(r.columns, s.name)
+		if err := s.start(); err != nil {
+			return err
+		}
+		if err := errors.Join(b.measure(s, r), s.close()); err != nil {
+			return err
+		}
+	}
+	r.print()
+	return b.timeListing()
+}
+
+func (b *bench) measure(s *spooler, r *report) error {
+	gap, err := timeHandover(func(job []string) error {
+		_, err := b.play(s, b.handovers, job...)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	r.add("from one job's end to the next one's start", "%.1f ms", gap)
+
+	drained := b.drained
+	switch {
+	case s.server != nil:
+		drained = min(b.oneByOne, 16) // pueue looks for the next job only a few times a second
+	case s.addMany == nil:
+		drained = b.oneByOne
+	}
+	for i, n := range []int{max(1, drained/4), drained} {
+		took, err := b.play(s, n, "true")
+		if err != nil {
+			return err
+		}
+		r.add([]string{"draining some jobs, for each", "draining four times as many"}[i], "%.1f ms of %d", milliseconds(took)/float64(n), n)
+	}
+	return b.measureCrowd(s, r)
+}
+
+// A gate is a job that keeps the slot until it is opened.
+type gate struct{ writer *os.File }
+
+// newFIFO makes a pipe through which a job tells that it has started, or is told to end.
+func (b *bench) newFIFO() (string, error) {
+	dir, err := os.MkdirTemp(b.work, "fifo")
+	if err != nil {
+		return "", err
+	}
+	return dir + "/f", syscall.Mkfifo(dir+"/f", 0o600)
+}
+
+func (b *bench) closeGate(s *spooler) (g gate, err error) {
+	fifo, err := b.newFIFO()
+	if err != nil {
+		return g, err
+	}
+	if err := s.submit("cat", fifo); err != nil {
+		return g, err
+	}
+	g.writer, err = os.OpenFile(fifo, os.O_WRONLY, 0) // which returns once the job has started
+	return g, err
+}
+
+func (g gate) open() { _ = g.writer.Close() }
+
+// play queues n copies of a job behind a gate, and returns how long they then take to run.
+func (b *bench) play(s *spooler, n int, job ...string) (time.Duration, error) {
+	g, err := b.closeGate(s)
+	if err != nil {
+		return 0, err
+	}
+	defer g.open()
+	if err := s.submitMany(n, job...); err != nil {
+		return 0, err
+	}
+	return timed(func() error {
+		g.open()
+		return b.awaitEnd(s)
+	})
+}
+
+// awaitEnd returns when the queue has come to a job that is submitted after all others.
+func (b *bench) awaitEnd(s *spooler) error {
+	if s.addMany != nil { // its line may let a short job go first
+		return s.do([]string{s.add[0], "wait", "--all"}, "")
+	}
+	last, err := b.closeGate(s)
+	if err == nil {
+		last.open()
+	}
+	return err
+}
+
+func (b *bench) measureCrowd(s *spooler, r *report) error {
+	g, err := b.closeGate(s)
+	if err != nil {
+		return err
+	}
+	defer g.open()
+	home := s.env[1]
+	running := slices.DeleteFunc(processesWith(home), isServer) // the gate's
+	n := b.oneByOne
+	if s.addMany != nil {
+		n = b.sweep
+	}
+	took, err := timed(func() error { return s.submitMany(n, "true") })
+	if err != nil {
+		return err
+	}
+	r.add("jobs submitted", "%d", n)
+	r.add("  in", "%.2f s", took.Seconds())
+	r.add("  for each", "%.3f ms", milliseconds(took)/float64(n))
+
+	time.Sleep(b.idle / 5)
+	waiting := slices.DeleteFunc(processesWith(home), func(pid int) bool { return slices.Contains(running, pid) })
+	before := cpuTime(waiting)
+	idle, _ := timed(func() error {
+		time.Sleep(b.idle)
+		return nil
+	})
+	var memory float64
+	measure := "Rss:"
+	if len(waiting) > 1 {
+		measure = "Pss:" // so that the pages which they share count once
+	}
+	for _, pid := range waiting {
+		memory += memoryMiB(pid, measure)
+	}
+	r.add("  waiting in processes", "%d", len(waiting))
+	r.add("  with memory", "%.1f MiB", memory)
+	r.add("  and of one core", "%.2f %%", 100*float64(cpuTime(waiting)-before)/float64(idle))
+
+	for _, step := range []struct {
+		measure string
+		args    []string
+	}{{"listing them", s.list}, {"submitting one more", slices.Concat(s.add, []string{"true"})}} {
+		took, err := timed(func() error { return s.do(step.args, "") })
+		if err != nil {
+			return err
+		}
+		r.add(step.measure, "%.0f ms", milliseconds(took))
+	}
+	if s.addMany != nil {
+		return s.do(s.stop, "")
+	}
+	if s.server != nil {
+		return s.do([]string{"pueue", "reset", "--force"}, "")
+	}
+	g.open()
+	return b.awaitEnd(s)
+}
+
+// isServer reports whether a process is one of pueue's or task-spooler's own.
+func isServer(pid int) bool {
+	name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", pid))
+	return string(name) == "pueued\n" || string(name) == "tsp\n"
+}
+
+// timeListing lists a store in which every job was submitted by itself and has run, which is the most to read.
+func (b *bench) timeListing() error {
+	log.Printf("making %d records", b.records)
+	s := &spooler{env: b.environ("records")}
+	store := jobs.StoreAt(filepath.Join(b.work, "records", ".local", "state", "berth"))
+	for i, id := range jobs.NewIDs(b.records) {
+		if err := addRecord(store, id, i); err != nil {
+			return err
+		}
+	}
+	r := newReport(fmt.Sprintf("%d RECORDS", b.records))
+	r.columns = []string{"berth"}
+	for _, args := range [][]string{{"ls"}, {"ls", "--failed"}, {"ls", "--all"}, {"ls", "--all", "--json"}} {
+		var times []float64
+		for range 3 {
+			took, err := timed(func() error { return s.do(slices.Concat([]string{b.berths[0].path}, args), "") })
+			if err != nil {
+				return err
+			}
+			times = append(times, took.Seconds())
+		}
+		r.add(strings.Join(args, " "), "%.2f s", median(times))
+	}
+	r.print()
+	return nil
+}
+
+func addRecord(store jobs.Store, id string, i int) error {
+	j := &jobs.Job{ID: id, Name: "train.py", Script: "train.py", Args: []string{"python", "train.py", "--seed", fmt.Sprint(i)}}
+	first := jobs.Revision{
+		State: jobs.Running, Status: jobs.NoStatus, Place: jobs.Here("/tmp/berth-ledger"), Attached: true, Attempts: 1,
+		Request: `{"mem":8589934592,"indices":true,"candidates":[{"uuid":"GPU-00000000-0000-0000-0000-000000000000","name":"cuda:0"}]}`,
+	}
+	first.Last.Host = first.Place.Host
+	first.Last.Outcome = jobs.Outcome{Devices: []string{"cuda:0"}, Started: time.Now(), Claim: 8 << 30}
+	view, err := store.Submit(jobs.Submission{Dir: "/home/ann/project"}, []*jobs.Job{j}, first)
+	if err != nil {
+		return err
+	}
+	_, err = view.Change([]*jobs.Job{j}, func(_ *jobs.Job, next *jobs.Revision) bool {
+		next.State = jobs.Done
+		next.Status = 0
+		if i%10 == 0 {
+			next.State, next.Status, next.Cause = jobs.Failed, 1, jobs.CauseExit
+		}
+		next.Last.Ended = time.Now()
+		next.Last.Peak = 6 << 30
+		return true
+	})
+	return err
+}
