@@ -80,7 +80,8 @@ machine without a GPU is a healthy machine.`,
 		} else {
 			err = a.printDoctor(report)
 		}
-		if err = cmp.Or(err, missing); err == nil && report.Count(doctor.Fail) > 0 {
+		err = cmp.Or(err, missing)
+		if err == nil && report.Count(doctor.Fail) > 0 {
 			return exitError{code: 1}
 		}
 		return err

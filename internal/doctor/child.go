@@ -128,7 +128,8 @@ func start(argv []string) (*child, error) {
 	c.cmd = exec.Command(argv[0], argv[1:]...)
 	c.cmd.Env = append(os.Environ(), childVariable+"=1")
 	c.cmd.Stdout, c.cmd.Stderr, c.cmd.ExtraFiles = &c.output, &c.output, []*os.File{w}
-	if _, err = c.cmd.StdinPipe(); err == nil {
+	_, err = c.cmd.StdinPipe()
+	if err == nil {
 		err = c.cmd.Start()
 	}
 	if err != nil {

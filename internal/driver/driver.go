@@ -218,10 +218,10 @@ type Location struct {
 	BusID string // PCI address, as nvidia-smi prints it
 	// SMIIndex is the number that nvidia-smi shows; for a MIG slice, its card's.
 	SMIIndex int
-	// Number selects the card in CUDA_VISIBLE_DEVICES for a child that keeps
-	// this process's CUDA_DEVICE_ORDER. A MIG slice has none.
+	// Number selects the card in a variable such as CUDA_VISIBLE_DEVICES, for a child
+	// that counts in this process's order. A MIG slice has none.
 	Number int
-	// BusNumber selects it for a child with CUDA_DEVICE_ORDER=PCI_BUS_ID. It can
+	// BusNumber selects it for a child that counts in PCI order. It can
 	// be known where Number is not.
 	BusNumber int
 	// Parent is the UUID of the card that a MIG slice is part of.

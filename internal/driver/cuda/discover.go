@@ -92,7 +92,8 @@ func (m *machine) join() {
 	// With MIG, CUDA may show one slice and leave out cards that the view admits.
 	next := len(m.answer.Cards)
 	for _, card := range m.view.names(computing) {
-		if d := m.devices[slices.Index(computing, card)]; d.info.Index < 0 {
+		d := m.devices[slices.Index(computing, card)]
+		if d.info.Index < 0 {
 			d.info.Index, d.info.ChildOnly = next, true
 			next++
 		}

@@ -79,8 +79,8 @@ func Recheck(ctx context.Context, since time.Time) error {
 		return nil
 	}
 	a, err := m.probeAndRemember(ctx)
-	if err != nil {
-		return nil //nolint:nilerr // a probe that could not run proves nothing
+	if err != nil || a.Status == outOfMemory {
+		return nil //nolint:nilerr // a probe that could not run, or had no room beside the job, proves nothing
 	}
 	if reason := m.explain(a); isBroken(reason) {
 		forgetAll()

@@ -6,7 +6,10 @@ import (
 	"unsafe"
 
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/text/errtext"
 )
+
+var errStrideTooLong = errtext.Newf(errors.ErrUnsupported, "the stride is longer than the driver copies in one call")
 
 func onDevice(a driver.Addr, pitch int64) copyEnd {
 	return copyEnd{memoryType: memoryTypeDevice, device: uintptr(a), pitch: pitch}
@@ -45,7 +48,7 @@ func (c *gpuContext) ReadStrided(dst []byte, src driver.Addr, s driver.Strides) 
 // driver did not choose itself.
 func (c *gpuContext) copyRuns(dst, src copyEnd, s driver.Strides) error {
 	if max(s.Dst, s.Src) > c.maxPitch {
-		return errors.ErrUnsupported
+		return errStrideTooLong
 	}
 	request := memcpy2D{src: src, dst: dst, width: s.Width, height: s.Count}
 	return c.complete(s.Width*s.Count, func() error {

@@ -64,7 +64,8 @@ func (c *context) Alloc(n int64) (driver.Addr, error) {
 	defer c.mu.Unlock()
 	total, left := c.dev.workingSet()
 	// Metal does not promise to count wrapped memory as allocated.
-	if left = max(0, min(left, total-c.held)); n > left {
+	left = max(0, min(left, total-c.held))
+	if n > left {
 		return 0, fmt.Errorf("metal: %s is more than the %s left of the working set of %s: %w",
 			size.Format(n), size.Format(left), size.Format(total), driver.ErrOutOfMemory)
 	}

@@ -46,7 +46,8 @@ func discover(o *objc, hostDevice driver.Device) ([]driver.Device, error) {
 	d := &device{objc: o, host: hostDevice}
 	o.pooled(func() {
 		// The default can be nil over SSH, and the list empty in a sandbox.
-		if d.id = object(o.createDefaultDevice.Call()); d.id == 0 {
+		d.id = object(o.createDefaultDevice.Call())
+		if d.id == 0 {
 			all := object(o.copyAllDevices.Call())
 			d.id = o.get(o.get(all, "firstObject"), "retain")
 			o.release(all)

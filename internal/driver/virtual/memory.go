@@ -173,7 +173,8 @@ func (c *context) FreePage(p driver.Page) error {
 			return fmt.Errorf("page %d is not held", p.Handle)
 		}
 		delete(c.pages, p.Handle)
-		if held.freed = true; !held.mapped {
+		held.freed = true
+		if !held.mapped {
 			c.dev.used -= held.size
 		}
 		return nil
@@ -220,20 +221,26 @@ func (c *context) Unmap(a driver.Addr, n int64) error {
 		if err != nil {
 			return err
 		}
-		if n == 0 || c.regions[from].page == nil || c.regions[from].addr != a || c.regions[to-1].end() != a+driver.Addr(n) {
+		if !areWholePages(c.regions[from:to], a, n) {
 			return fmt.Errorf("%d bytes at %#x are not whole pages", n, a)
 		}
 		if err := c.checkIdle(a, n); err != nil {
 			return err
 		}
 		for _, r := range c.regions[from:to] {
-			if r.page.mapped = false; r.page.freed {
+			r.page.mapped = false
+			if r.page.freed {
 				c.dev.used -= r.size
 			}
 		}
 		c.regions = slices.Delete(c.regions, from, to)
 		return nil
 	})
+}
+
+// areWholePages reports whether a run of regions is mapped pages that make up exactly n bytes at a.
+func areWholePages(run []*region, a driver.Addr, n int64) bool {
+	return len(run) > 0 && run[0].page != nil && run[0].addr == a && run[len(run)-1].end() == a+driver.Addr(n)
 }
 
 // cover returns the run of regions that holds n bytes at a without a gap.
