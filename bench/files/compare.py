@@ -64,7 +64,7 @@ def speed() -> None:
     for what, ours, theirs, target, peer in (
         ("load .safetensors", "load", "bare", ">= 0.77", "bare parallel read into huge pages"),
         ("load .safetensors", "load", "clone", ">= 3", "safetensors, load and clone"),
-        ("load .pt", "load pt", "torch", ">= 3", "torch.load"),
+        ("load .pt", "load pt", "torch", ">= 4", "torch.load"),
         ("load .safetensors, no huge pages", "plain load", "plain bare", "", "bare parallel read, no huge pages"),
         ("load .safetensors, no huge pages", "plain load", "clone", "", "safetensors, load and clone"),
         ("load .pt, no huge pages", "plain load pt", "torch", "", "torch.load"),

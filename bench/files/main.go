@@ -3,7 +3,7 @@
 // Command files is berth's side of the file benchmark. It does one job once and
 // prints its figures as JSON; compare.py starts it.
 //
-//	files bare|load|map|open FILE
+//	files bare|load|map|open|touch|direct:SHAPE|discard:SHAPE FILE
 package main
 
 import (
@@ -32,22 +32,45 @@ var (
 )
 
 func main() {
-	jobs := map[string]func(string) error{"bare": bare, "load": load, "map": mapAndTouch, "open": open}
-	if len(os.Args) != 3 || jobs[os.Args[1]] == nil {
-		log.Fatal("usage: files bare|load|map|open FILE")
+	if len(os.Args) != 3 {
+		log.Fatal("usage: files bare|load|map|open|touch|direct:SHAPE|discard:SHAPE FILE")
 	}
-	read, start := field("io", "rchar:"), time.Now()
-	if err := jobs[os.Args[1]](os.Args[2]); err != nil {
+	read := field("io", "rchar:")
+	start := time.Now()
+	if err := run(os.Args[1], os.Args[2]); err != nil {
 		log.Fatal(err)
 	}
 	elapsed := time.Since(start)
+	var usage unix.Rusage
+	if err := unix.Getrusage(unix.RUSAGE_SELF, &usage); err != nil {
+		log.Fatal(err)
+	}
 	err := json.NewEncoder(os.Stdout).Encode(map[string]any{
-		"seconds": elapsed.Seconds(), "checksum": checksum.Load(), "read": field("io", "rchar:") - read,
+		"seconds": elapsed.Seconds(), "cpu": time.Duration(usage.Utime.Nano() + usage.Stime.Nano()).Seconds(),
+		"checksum": checksum.Load(), "read": field("io", "rchar:") - read,
 		"peak": field("status", "VmHWM:") << 10, "live": int64(berth.SizeOf(kept)),
 	})
 	if err != nil {
 		log.Fatal(err)
 	}
+}
+
+func run(job, path string) error {
+	switch name, shape, _ := strings.Cut(job, ":"); name {
+	case "bare":
+		return bare(path)
+	case "load":
+		return load(path)
+	case "map":
+		return mapAndTouch(path)
+	case "open":
+		return open(path)
+	case "touch":
+		return touch(path)
+	case "direct", "discard":
+		return direct(path, shape, name == "direct")
+	}
+	return fmt.Errorf("there is no job %q", job)
 }
 
 func field(file, key string) int64 {
@@ -60,11 +83,11 @@ func field(file, key string) int64 {
 	return n
 }
 
-// parallel shares n jobs among all cores.
-func parallel(n int, job func(i int) error) error {
+// parallel shares n jobs among some goroutines.
+func parallel(n, workers int, job func(i int) error) error {
 	var next atomic.Int64
 	var wg sync.WaitGroup
-	errs := make([]error, runtime.GOMAXPROCS(0))
+	errs := make([]error, workers)
 	for w := range errs {
 		wg.Go(func() {
 			for i := int(next.Add(1)) - 1; i < n && errs[w] == nil; i = int(next.Add(1)) - 1 {
@@ -74,6 +97,15 @@ func parallel(n int, job func(i int) error) error {
 	}
 	wg.Wait()
 	return errors.Join(errs...)
+}
+
+// hugePages returns n bytes of fresh memory.
+func hugePages(n int) ([]byte, error) {
+	data, err := unix.Mmap(-1, 0, n, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	if err == nil {
+		_ = unix.Madvise(data, unix.MADV_HUGEPAGE) // the kernel may have none
+	}
+	return data, err
 }
 
 // bare reads the whole file into huge pages, and parses nothing.
@@ -88,12 +120,11 @@ func bare(path string) error {
 		return err
 	}
 	size := int(info.Size())
-	data, err := unix.Mmap(-1, 0, (size/piece+1)*piece, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	data, err := hugePages((size/piece + 1) * piece)
 	if err != nil {
 		return err
 	}
-	_ = unix.Madvise(data, unix.MADV_HUGEPAGE) // the kernel may have none
-	return parallel((size+piece-1)/piece, func(i int) error {
+	return parallel((size+piece-1)/piece, runtime.GOMAXPROCS(0), func(i int) error {
 		_, err := f.ReadAt(data[i*piece:min((i+1)*piece, size)], int64(i*piece))
 		return err
 	})
@@ -134,7 +165,7 @@ func mapAndTouch(path string) error {
 		return err
 	}
 	entries := f.Entries()
-	return parallel(len(entries), func(i int) error {
+	return parallel(len(entries), runtime.GOMAXPROCS(0), func(i int) error {
 		return berth.Access(kept[entries[i].Name], func(values []float32) error {
 			words := unsafe.Slice((*int64)(unsafe.Pointer(&values[0])), len(values)/2)
 			var a, b, c, d int64

@@ -141,6 +141,9 @@ func (c *loadCommand) report(m *berth.Manager, r *load.Result) error {
 		if err != nil {
 			return err
 		}
+		if c.DryRun {
+			c.noteTightFit(h, s.Bytes)
+		}
 		out.Devices[s.Device] = s.Bytes
 		out.Simulated = out.Simulated || h.Info().Simulated
 		shares.Add(s.Device.String(), deviceName(h.Info()), strconv.Itoa(s.Tensors), s.Bytes.String())
@@ -166,6 +169,18 @@ func (c *loadCommand) report(m *berth.Manager, r *load.Result) error {
 		err = errors.Join(err, c.printf("\n"), c.printTable(tensors))
 	}
 	return err
+}
+
+// noteTightFit says so if a plan leaves a GPU less than a context may take. Only opening
+// the GPU would show how much that is.
+func (c *loadCommand) noteTightFit(h *berth.Handle, planned berth.Size) {
+	if h.Device().Kind() == berth.KindCPU || h.Info().Unified {
+		return
+	}
+	if memory, err := h.Memory(); err == nil && memory.Free-planned < load.ContextSize {
+		c.notef("that leaves %s of %s for the GPU's context, which may need more; only a real load can tell",
+			memory.Free-planned, h.Device())
+	}
 }
 
 // noteSpread says so if a model did not go to one GPU on a machine that has any.

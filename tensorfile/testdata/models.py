@@ -20,17 +20,22 @@ from typing import Any
 ROOT = Path(sys.argv[1])
 os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=str(ROOT), HF_HUB_CACHE=str(ROOT / "hub"), GLOO_SOCKET_IFNAME="lo")
 
-import gguf  # noqa: E402
-import huggingface_hub  # noqa: E402
-import ml_dtypes  # noqa: E402
-import numpy as np  # noqa: E402
-import safetensors.torch  # noqa: E402
-import torch  # noqa: E402
-import torch.distributed as dist  # noqa: E402
-import torch.distributed.checkpoint as dcp  # noqa: E402
-from huggingface_hub import file_download  # noqa: E402
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save  # noqa: E402
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh  # noqa: E402
+import gguf
+import huggingface_hub
+import ml_dtypes
+import numpy as np
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from huggingface_hub import file_download
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.tensor import (
+    Replicate,
+    Shard,
+    distribute_tensor,
+    init_device_mesh,
+)
 
 EXPECTED: dict[str, Any] = {}
 RNG = np.random.default_rng(1)

@@ -29,6 +29,11 @@ func ConvertWithin(dst []byte, to DType, src []byte, from DType, overflow Overfl
 	if overflow == Allow || !CanOverflow(to, from) {
 		return nil
 	}
+	if to == Float8E8M0FNU {
+		if err := checkSigns(dst, src, from, overflow); err != nil {
+			return err
+		}
+	}
 	if to.class() == complexPair {
 		to = to.part()
 		from = from.part()
@@ -49,6 +54,21 @@ func ConvertWithin(dst []byte, to DType, src []byte, from DType, overflow Overfl
 	return nil
 }
 
+// checkSigns handles the negative values that have gone into float8_e8m0fnu, which has no
+// sign. Saturated, they become its smallest value.
+func checkSigns(dst, src []byte, from DType, overflow Overflow) error {
+	for i := range dst {
+		value := valueAt(src, from, i)
+		switch {
+		case value < 0 && overflow == Refuse:
+			return errtext.Newf(ErrOverflow, "it holds %.6g, and %v has no sign", value, Float8E8M0FNU)
+		case value < 0:
+			dst[i] = 0
+		}
+	}
+	return nil
+}
+
 // CanOverflow reports whether some value of from overflows to.
 func CanOverflow(to, from DType) bool {
 	switch {
@@ -58,6 +78,8 @@ func CanOverflow(to, from DType) bool {
 		return to.Size() < from.Size()
 	case !to.IsFloat():
 		return false
+	case to == Float8E8M0FNU:
+		return true
 	}
 	return from.largest() > to.largest() || (from.hasInfinity() && !to.hasInfinity())
 }

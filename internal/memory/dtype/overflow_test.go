@@ -41,6 +41,7 @@ func TestOverflow(t *testing.T) {
 		{Float8E4M3FNUZ, Float8E4M3FN, 448, 240, true},
 		{Float8E5M2, Float32, 62000, 57344, true},
 		{Float8E5M2FNUZ, Float8E5M2, inf, 57344, true},
+		{Float8E8M0FNU, Float16, -2, 0x1p-127, true},
 		{Float16, Float8E8M0FNU, 0x1p20, 65504, true},
 	} {
 		for at := range 11 { // in every lane of a word, and in the tail

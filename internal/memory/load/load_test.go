@@ -2,8 +2,12 @@ package load
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
+	"fmt"
+	"os"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 
@@ -72,5 +76,39 @@ func TestGPUThatTakesLessThanPlanned(t *testing.T) {
 	r, err := Run(hooked{t.Context(), arrive}, machine.Manager(), path, Options{Verify: true})
 	if err != nil || r.Plan["0"] != berth.CUDA(0) || r.Plan["9"] != berth.CPU() {
 		t.Errorf("got %v, %v", r, err)
+	}
+}
+
+func TestClaim(t *testing.T) {
+	// Twelve layers of 1 GiB, in a file that is all header and hole.
+	var layers []string
+	for i := range 12 {
+		layers = append(layers, fmt.Sprintf(`"layers.%d":{"dtype":"F32","shape":[%d],"data_offsets":[%d,%d]}`, i, 1<<28, i<<30, (i+1)<<30))
+	}
+	header := "{" + strings.Join(layers, ",") + "}"
+	path := t.TempDir() + "/a.safetensors"
+	err := os.WriteFile(path, append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header...), 0o600)
+	if err = errors.Join(err, os.Truncate(path, int64(8+len(header)+12<<30))); err != nil {
+		t.Fatal(err)
+	}
+	for _, c := range []struct {
+		gpus  []berth.Size
+		dtype berth.DType
+		fits  bool
+		want  string
+	}{
+		{[]berth.Size{24 * berth.GiB}, 0, true, "--mem 13.25GiB"},
+		{[]berth.Size{8 * berth.GiB}, berth.BFloat16, true, "--mem 7.25GiB"},
+		{[]berth.Size{11 * berth.GiB, 11 * berth.GiB}, 0, true, "--gpus 2 --mem 7.25GiB"},
+		{[]berth.Size{8 * berth.GiB}, 0, false, "--mem 13.25GiB"},
+	} {
+		o := Options{DryRun: true, File: tensorfile.Options{DType: c.dtype}}
+		for i := range c.gpus {
+			o.Devices = append(o.Devices, berth.CUDA(i))
+		}
+		r, err := Run(t.Context(), berthtest.New(t, c.gpus...).Manager(), path, o)
+		if r == nil || (err == nil) != c.fits || (r.Plan != nil) != c.fits || r.Claim.Flags() != c.want {
+			t.Errorf("%+v: got %+v, %v", c, r, err)
+		}
 	}
 }

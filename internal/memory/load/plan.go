@@ -90,13 +90,30 @@ func avoid(m *berth.Manager, d berth.Device) error {
 
 // summarize takes a plan, or nil for a model that does not fit.
 func (l *loading) summarize(plan shard.Map) *Result {
-	r := &Result{Tensors: len(l.entries), Bytes: l.file.Size(), Shares: l.shares(plan), Plan: plan, Claim: claimFor(l.entries, plan)}
+	r := &Result{Tensors: len(l.entries), Bytes: l.file.Size(), Shares: l.shares(plan), Plan: plan}
+	r.Claim = claimFor(l.entries, l.evenOut(r))
 	for _, e := range l.entries {
 		if l.File.DType != 0 && e.DType != l.File.DType {
 			r.LeftAlone = append(r.LeftAlone, e)
 		}
 	}
 	return r
+}
+
+// evenOut spreads a plan evenly over its GPUs if it can. A job claims the same on each,
+// so that makes its claim the smallest.
+func (l *loading) evenOut(r *Result) shard.Map {
+	if len(r.Shares) < 2 {
+		return r.Plan
+	}
+	o := shard.Options{Balanced: true}
+	for _, s := range r.Shares {
+		o.Budgets = append(o.Budgets, shard.Budget{Device: s.Device})
+	}
+	if even, err := shard.Plan(l.m, l.entries, o); err == nil {
+		return even
+	}
+	return r.Plan
 }
 
 func (l *loading) shares(plan shard.Map) []Share {
