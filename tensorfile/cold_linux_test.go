@@ -10,17 +10,18 @@ import (
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/system/diskfile"
+	"github.com/berth/berth/internal/testenv"
 	"github.com/berth/berth/tensorfile"
 )
 
 // evict drops a file from the page cache, from an offset on.
 func evict(path string, offset int64) {
-	file := must(os.Open(path))
+	file := testenv.Must(os.Open(path))
 	check(errors.Join(file.Sync(), unix.Fadvise(int(file.Fd()), offset, 0, unix.FADV_DONTNEED), file.Close()))
 }
 
 func isCold(path string, offset int64) bool {
-	file := must(diskfile.Open(path))
+	file := testenv.Must(diskfile.Open(path))
 	defer file.Close()
 	return file.IsCold(offset, 1<<20)
 }
@@ -39,17 +40,17 @@ func TestColdLoad(t *testing.T) {
 	for _, way := range []string{"host", "GPU"} {
 		for _, cached := range []int64{0, 9 << 20} {
 			f := open(t, path)
-			must(f.Verify(t.Context())) // caches it all
+			testenv.Must(f.Verify(t.Context())) // caches it all
 			evict(path, cached)
-			sameFacts(t, way, must(all[way](f)), want)
+			sameFacts(t, way, testenv.Must(all[way](f)), want)
 			if !isCold(path, 16<<20) {
 				t.Errorf("%s: the load went through the page cache", way)
 			}
 		}
 	}
 
-	file := must(os.OpenFile(path, os.O_WRONLY, 0))
-	must(file.WriteAt([]byte("damage"), 16<<20))
+	file := testenv.Must(os.OpenFile(path, os.O_WRONLY, 0))
+	testenv.Must(file.WriteAt([]byte("damage"), 16<<20))
 	check(file.Close())
 	f := open(t, path)
 	evict(path, 0)

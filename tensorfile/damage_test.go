@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/berth/berth"
+	"github.com/berth/berth/internal/testenv"
 	"github.com/berth/berth/tensorfile"
 )
 
@@ -58,7 +59,7 @@ func TestNoFlippedBitGoesUnnoticed(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 2))
 	all := ways(t)
 	for _, name := range []string{"state-dict.pt", "views.pt", "stored.npz", "deflated.npz"} {
-		whole := must(os.ReadFile(samples + "/" + name))
+		whole := testenv.Must(os.ReadFile(samples + "/" + name))
 		want := streamed(open(t, samples+"/"+name))
 		directory := bytes.Index(whole, []byte("PK\x01\x02")) // a zip archive has no checksum of its own names
 		path := t.TempDir() + "/" + name
@@ -94,8 +95,8 @@ func noise(n int) berth.Array {
 
 func TestChecksumOfATensorReadInPieces(t *testing.T) {
 	path := saved(t, "a.npz", map[string]berth.Array{"big": noise(7<<20 + 5), "small": noise(9)})
-	file := must(os.OpenFile(path, os.O_WRONLY, 0))
-	must(file.WriteAt([]byte("damage"), 3<<20))
+	file := testenv.Must(os.OpenFile(path, os.O_WRONLY, 0))
+	testenv.Must(file.WriteAt([]byte("damage"), 3<<20))
 	check(file.Close())
 	for way, read := range ways(t) {
 		if _, err := read(open(t, path)); !errors.Is(err, tensorfile.ErrChecksum) || !strings.Contains(err.Error(), `"big"`) {
@@ -117,7 +118,7 @@ func old(t *testing.T, v any) string {
 func TestFileOverwrittenAfterOpen(t *testing.T) {
 	path := old(t, floats(1, 2, 3))
 	f := open(t, path)
-	check(os.WriteFile(path, must(os.ReadFile(saved(t, "b.safetensors", floats(4, 5, 6)))), 0o600))
+	check(os.WriteFile(path, testenv.Must(os.ReadFile(saved(t, "b.safetensors", floats(4, 5, 6)))), 0o600))
 	for way, read := range ways(t) {
 		if _, err := read(f); !errors.Is(err, tensorfile.ErrChanged) {
 			t.Errorf("%s: got %v", way, err)
@@ -131,7 +132,7 @@ func TestFileReplacedAfterOpen(t *testing.T) {
 	want := streamed(f)
 	check(tensorfile.Save(path, floats(4, 5, 6), nil))
 	for way, read := range ways(t) {
-		sameFacts(t, way, must(read(f)), want)
+		sameFacts(t, way, testenv.Must(read(f)), want)
 	}
 }
 
@@ -139,10 +140,10 @@ func TestMappedFileThatIsCut(t *testing.T) {
 	cpu, gpu := handles(t)
 	path := old(t, noise(1<<20))
 	f := open(t, path)
-	x := must(f.Map(t.Context(), cpu))[""]
+	x := testenv.Must(f.Map(t.Context(), cpu))[""]
 	defer func() { check(x.Free()) }()
 	check(f.Close())
-	onGPU := must(gpu.Empty(berth.Uint8, 1<<20))
+	onGPU := testenv.Must(gpu.Empty(berth.Uint8, 1<<20))
 	defer func() { check(onGPU.Free()) }()
 
 	var last byte
@@ -181,14 +182,14 @@ func TestLoadAsAnotherType(t *testing.T) {
 	for i := range ramp {
 		ramp[i] = float32(i%60000) / 3
 	}
-	steps := must(berth.ArrayOf([]int64{1 << 40}))
+	steps := testenv.Must(berth.ArrayOf([]int64{1 << 40}))
 	for _, name := range []string{"a.safetensors", "a.npz"} {
 		path := saved(t, name, map[string]berth.Array{"ramp": floats(ramp...), "steps": steps})
 		for _, d := range []berth.DType{berth.Float16, berth.Float64} {
-			want := streamed(open(t, saved(t, "want.safetensors", map[string]berth.Array{"ramp": must(floats(ramp...).Convert(d)), "steps": steps})))
-			f := must(tensorfile.OpenWith(path, tensorfile.Options{DType: d}))
+			want := streamed(open(t, saved(t, "want.safetensors", map[string]berth.Array{"ramp": testenv.Must(floats(ramp...).Convert(d)), "steps": steps})))
+			f := testenv.Must(tensorfile.OpenWith(path, tensorfile.Options{DType: d}))
 			for way, read := range ways(t) {
-				sameFacts(t, way, must(read(f)), want)
+				sameFacts(t, way, testenv.Must(read(f)), want)
 			}
 			if f.Size() != berth.Size(len(ramp))*d.ItemSize()+8 {
 				t.Errorf("the size is %d", f.Size())
@@ -206,11 +207,11 @@ func TestOverflowWhileLoading(t *testing.T) {
 	for overflow, want := range map[tensorfile.Overflow]float64{
 		tensorfile.RefuseOverflow: 0, tensorfile.SaturateOverflow: 65504, tensorfile.AllowOverflow: math.Inf(1),
 	} {
-		f := must(tensorfile.OpenWith(path, tensorfile.Options{DType: berth.Float16, Overflow: overflow}))
+		f := testenv.Must(tensorfile.OpenWith(path, tensorfile.Options{DType: berth.Float16, Overflow: overflow}))
 		tensors, err := f.Load(t.Context(), cpu)
 		if overflow == tensorfile.RefuseOverflow {
 			wantError(t, err, tensorfile.ErrOverflow, `2 tensors overflow: "a", "z"`)
-		} else if got := must(berth.Elements[float64](must(must(tensors["a"].ToArray()).Convert(berth.Float64)))); !slices.Equal(got, []float64{1, want}) {
+		} else if got := testenv.Must(berth.Elements[float64](testenv.Must(testenv.Must(tensors["a"].ToArray()).Convert(berth.Float64)))); !slices.Equal(got, []float64{1, want}) {
 			t.Errorf("way %d gives %v", overflow, got)
 		}
 		check(errors.Join(berth.Free(tensors), f.Close()))

@@ -33,7 +33,7 @@ func TestModelsThatPeersWrite(t *testing.T) {
 	python(t, "testdata/models.py", dir)
 	t.Setenv("HF_HUB_CACHE", dir+"/hub")
 	var all map[string]modelExpectation
-	check(json.Unmarshal(must(os.ReadFile(dir+"/expected.json")), &all))
+	check(json.Unmarshal(testenv.Must(os.ReadFile(dir+"/expected.json")), &all))
 	for name, want := range all {
 		path, isID := strings.CutPrefix(name, "id:")
 		if !isID {
@@ -75,18 +75,18 @@ func checkTyped(t *testing.T, path string, want modelExpectation) {
 		_, err := tensorfile.Open(path)
 		wantError(t, err, errors.ErrUnsupported, "--stored-dtype")
 	}
-	f := must(tensorfile.OpenWith(path, tensorfile.Options{DType: want.DType, StoredDType: want.Stored}))
+	f := testenv.Must(tensorfile.OpenWith(path, tensorfile.Options{DType: want.DType, StoredDType: want.Stored}))
 	defer f.Close()
 	cpu, gpu := handles(t)
 	sameFacts(t, "Reader", streamed(f), want.Tensors)
-	sameFacts(t, "Load on a GPU", factsOf(must(f.Load(t.Context(), gpu))), want.Tensors)
-	sameFacts(t, "Map", factsOf(must(f.Map(t.Context(), cpu))), want.Tensors)
+	sameFacts(t, "Load on a GPU", factsOf(testenv.Must(f.Load(t.Context(), gpu))), want.Tensors)
+	sameFacts(t, "Map", factsOf(testenv.Must(f.Map(t.Context(), cpu))), want.Tensors)
 }
 
 func checkArrays(t *testing.T, path string, want modelExpectation) {
 	f := open(t, path)
 	var names []string
-	for _, e := range must(f.Arrays()) {
+	for _, e := range testenv.Must(f.Arrays()) {
 		names = append(names, e.Name)
 	}
 	if len(names) != len(want.Arrays) {
@@ -94,8 +94,8 @@ func checkArrays(t *testing.T, path string, want modelExpectation) {
 	}
 	cpu, gpu := handles(t)
 	if len(names) > 0 {
-		sameFacts(t, "arrays on a GPU", factsOf(must(f.Load(t.Context(), gpu, names...))), want.Arrays)
-		sameFacts(t, "arrays mapped", factsOf(must(f.Map(t.Context(), cpu, names...))), want.Arrays)
+		sameFacts(t, "arrays on a GPU", factsOf(testenv.Must(f.Load(t.Context(), gpu, names...))), want.Arrays)
+		sameFacts(t, "arrays mapped", factsOf(testenv.Must(f.Map(t.Context(), cpu, names...))), want.Arrays)
 	}
 	if slices.Contains(names, "mean") {
 		var state struct{ Mean []float32 }

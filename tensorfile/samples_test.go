@@ -38,12 +38,7 @@ type expectation struct {
 	Tied        map[string]string
 }
 
-// must stops a test at a failure of its own set-up.
-func must[T any](v T, err error) T {
-	check(err)
-	return v
-}
-
+// check stops a test at a failure of its own set-up.
 func check(err error) {
 	if err != nil {
 		panic(err)
@@ -68,7 +63,7 @@ func open(t *testing.T, path string) *tensorfile.File {
 // handles returns the host and a virtual GPU. The test fails if it leaks a tensor.
 func handles(t *testing.T) (cpu, gpu *berth.Handle) {
 	m := berthtest.New(t, berth.GiB).Manager()
-	return must(m.Handle(berth.CPU())), must(m.Handle(berth.CUDA(0)))
+	return testenv.Must(m.Handle(berth.CPU())), testenv.Must(m.Handle(berth.CUDA(0)))
 }
 
 // factsOf describes tensors, and frees them.
@@ -76,7 +71,7 @@ func factsOf(tensors map[string]*berth.Tensor) []fact {
 	facts := []fact{}
 	for _, name := range slices.Sorted(maps.Keys(tensors)) {
 		x, h := tensors[name], sha256.New()
-		must(x.WriteTo(h))
+		testenv.Must(x.WriteTo(h))
 		facts = append(facts, fact{name, x.DType().String(), append([]int{}, x.Shape()...), fmt.Sprintf("%x", h.Sum(nil))})
 		check(x.Free())
 	}
@@ -87,7 +82,7 @@ func streamed(f *tensorfile.File) []fact {
 	facts := []fact{}
 	for _, e := range f.Entries() {
 		h := sha256.New()
-		must(io.Copy(h, must(f.Reader(e.Name))))
+		testenv.Must(io.Copy(h, testenv.Must(f.Reader(e.Name))))
 		facts = append(facts, fact{e.Name, e.DType.String(), append([]int{}, e.Shape...), fmt.Sprintf("%x", h.Sum(nil))})
 	}
 	return facts
@@ -129,13 +124,13 @@ func checkFile(t *testing.T, path string, want expectation) {
 		t.Error(err)
 	}
 	cpu, gpu := handles(t)
-	sameFacts(t, "Load on the host", factsOf(must(f.Load(t.Context(), cpu, names...))), want.Tensors)
-	sameFacts(t, "Load on a GPU", factsOf(must(f.Load(t.Context(), gpu, names...))), want.Tensors)
-	sameFacts(t, "Map", factsOf(must(f.Map(t.Context(), cpu, names...))), want.Tensors)
+	sameFacts(t, "Load on the host", factsOf(testenv.Must(f.Load(t.Context(), cpu, names...))), want.Tensors)
+	sameFacts(t, "Load on a GPU", factsOf(testenv.Must(f.Load(t.Context(), gpu, names...))), want.Tensors)
+	sameFacts(t, "Map", factsOf(testenv.Must(f.Map(t.Context(), cpu, names...))), want.Tensors)
 }
 
 func TestSamples(t *testing.T) {
-	for name, want := range expectations(must(os.ReadFile(samples + "/expected.json"))) {
+	for name, want := range expectations(testenv.Must(os.ReadFile(samples + "/expected.json"))) {
 		for _, cause := range []string{"truncated: ", "Git LFS pointer", "HTML", "pickled Python objects"} {
 			if strings.Contains(want.Error, cause) {
 				want.Error = cause
@@ -161,7 +156,7 @@ func TestVariantsThatPeersWrite(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
 	python(t, "testdata/variants.py", dir)
-	for name, want := range expectations(must(os.ReadFile(dir + "/expected.json"))) {
+	for name, want := range expectations(testenv.Must(os.ReadFile(dir + "/expected.json"))) {
 		t.Run(name, func(t *testing.T) { checkFile(t, filepath.Join(dir, name), want) })
 	}
 	if _, err := os.Stat(dir + "/executed"); err == nil {
@@ -180,9 +175,9 @@ big = torch.empty(2**32 + 2**20, dtype=torch.uint8)
 big[-2:] = 7
 torch.save({"big": big, "end": big[-2:], "later": torch.full([2], 7, dtype=torch.uint8)}, sys.argv[1], _use_new_zipfile_serialization=`+zip+")", path)
 		f := open(t, path)
-		must(f.Verify(t.Context()))
+		testenv.Must(f.Verify(t.Context()))
 		for _, name := range []string{"end", "later"} {
-			if got := must(io.ReadAll(must(f.Reader(name)))); string(got) != "\a\a" || f.Entries()[0].Bytes != 4*berth.GiB+berth.MiB {
+			if got := testenv.Must(io.ReadAll(testenv.Must(f.Reader(name)))); string(got) != "\a\a" || f.Entries()[0].Bytes != 4*berth.GiB+berth.MiB {
 				t.Errorf("%s is %v among %v", name, got, f.Entries())
 			}
 		}
@@ -195,7 +190,7 @@ func everyValue() map[string]berth.Array {
 	arrays := map[string]berth.Array{
 		"scalar":   {DType: berth.Int64, Data: make([]byte, 8)},
 		"empty":    {DType: berth.Float32, Shape: []int{0, 3}, Data: []byte{}},
-		"größe/重み": must(berth.ArrayOf([]bool{true, false, true})),
+		"größe/重み": testenv.Must(berth.ArrayOf([]bool{true, false, true})),
 	}
 	for _, d := range []berth.DType{
 		berth.Uint8, berth.Uint16, berth.Uint32, berth.Uint64, berth.Int8, berth.Int16, berth.Int32, berth.Int64,
@@ -210,7 +205,7 @@ func everyValue() map[string]berth.Array {
 			}
 		}
 		if strings.Contains(d.String(), "float") {
-			for i, v := range must(berth.Elements[float32](must(a.Convert(berth.Float32)))) {
+			for i, v := range testenv.Must(berth.Elements[float32](testenv.Must(a.Convert(berth.Float32)))) {
 				if math.IsNaN(float64(v)) {
 					clear(a.Data[i*size : (i+1)*size])
 				}
@@ -225,7 +220,7 @@ func TestPeersReadWhatIsWritten(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
 	_, gpu := handles(t)
-	tensors := must(berth.FromArrays[map[string]*berth.Tensor](gpu, everyValue()))
+	tensors := testenv.Must(berth.FromArrays[map[string]*berth.Tensor](gpu, everyValue()))
 	paths := []string{dir + "/a.safetensors", dir + "/a.npz"}
 	for _, path := range paths {
 		check(tensorfile.Save(path, tensors, map[string]string{"note": "naïve <b>"}))
@@ -239,7 +234,7 @@ func TestPeersReadWhatIsWritten(t *testing.T) {
 	converted := map[string]string{} // what PyTorch is asked for, and what berth made
 	for _, to := range []string{"bfloat16", "float16", "float32"} {
 		converted[paths[0]+":"+to] = dir + "/" + to + ".safetensors"
-		must(exec.CommandContext(t.Context(), testenv.Berth(t), "convert", paths[0], converted[paths[0]+":"+to], "--dtype", to, "--overflow=allow").Output())
+		testenv.Must(exec.CommandContext(t.Context(), testenv.Berth(t), "convert", paths[0], converted[paths[0]+":"+to], "--dtype", to, "--overflow=allow").Output())
 	}
 	args := slices.Concat([]string{"testdata/readback.py"}, paths, slices.Collect(maps.Keys(converted)))
 	read := expectations(python(t, args...))

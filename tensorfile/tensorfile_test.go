@@ -17,6 +17,7 @@ import (
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/berthtest"
+	"github.com/berth/berth/internal/testenv"
 	"github.com/berth/berth/tensorfile"
 )
 
@@ -27,7 +28,7 @@ func wantError(t *testing.T, err, kind error, text string) {
 	}
 }
 
-func floats(values ...float32) berth.Array { return must(berth.ArrayOf(values)) }
+func floats(values ...float32) berth.Array { return testenv.Must(berth.ArrayOf(values)) }
 
 // saved writes v to a new file with that name.
 func saved(t *testing.T, name string, v any) string {
@@ -42,7 +43,7 @@ func TestTiedWeightsLoadOnce(t *testing.T) {
 	for _, h := range []*berth.Handle{cpu, gpu} {
 		var done berth.Size
 		ctx := tensorfile.WithProgress(t.Context(), func(n berth.Size) { done += n })
-		tensors := must(f.Load(ctx, h, "head.weight", "embed.weight", "head.weight"))
+		tensors := testenv.Must(f.Load(ctx, h, "head.weight", "embed.weight", "head.weight"))
 		if size := berth.SizeOf(tensors); done != 96 || size != 96 || tensors["head.weight"].Name() != "head.weight" {
 			t.Errorf("read %v into %v, want 96 B once", done, size)
 		}
@@ -58,13 +59,13 @@ func TestLargeTensorsAreReadInPieces(t *testing.T) {
 	for i := range values {
 		values[i] = int32(i)
 	}
-	f := open(t, saved(t, "a.npy", must(berth.ArrayOf(values))))
+	f := open(t, saved(t, "a.npy", testenv.Must(berth.ArrayOf(values))))
 	want := streamed(f)
 	cpu, gpu := handles(t)
 	var wg sync.WaitGroup
 	got := make([][]fact, 2)
 	for i, h := range []*berth.Handle{cpu, gpu} {
-		wg.Go(func() { got[i] = factsOf(must(f.Load(t.Context(), h))) })
+		wg.Go(func() { got[i] = factsOf(testenv.Must(f.Load(t.Context(), h))) })
 	}
 	wg.Wait()
 	sameFacts(t, "host", got[0], want)
@@ -86,7 +87,7 @@ func TestFailedLoadFreesEverything(t *testing.T) {
 		broken := errors.New("broken")
 		for calls := range 24 {
 			machine := berthtest.New(t, berth.GiB)
-			gpu := must(machine.Manager().Handle(berth.CUDA(0)))
+			gpu := testenv.Must(machine.Manager().Handle(berth.CUDA(0)))
 			machine.FailAfter(berth.CUDA(0), calls, broken)
 			tensors, err := f.Load(t.Context(), gpu)
 			machine.FailAfter(berth.CUDA(0), 0, nil)
@@ -128,7 +129,7 @@ func TestMisuse(t *testing.T) {
 	wantError(t, err, nil, "no allocator")
 	_, err = f.Map(t.Context(), gpu)
 	wantError(t, err, berth.ErrNotHost, "use Load")
-	r := must(f.Reader("model.0.bias"))
+	r := testenv.Must(f.Reader("model.0.bias"))
 	check(f.Close())
 	_, err = io.ReadAll(r)
 	wantError(t, err, fs.ErrClosed, "model.0.bias")
@@ -163,7 +164,7 @@ func TestReaderTakesAnyReadSize(t *testing.T) {
 	for _, name := range []string{"v3-big-endian-int32.npy", "views.pt", "deflated.npz"} {
 		f := open(t, samples+"/"+name)
 		for _, e := range f.Entries() {
-			if err := iotest.TestReader(must(f.Reader(e.Name)), must(io.ReadAll(must(f.Reader(e.Name))))); err != nil {
+			if err := iotest.TestReader(testenv.Must(f.Reader(e.Name)), testenv.Must(io.ReadAll(testenv.Must(f.Reader(e.Name))))); err != nil {
 				t.Errorf("%s, %q: %v", name, e.Name, err)
 			}
 		}
@@ -174,14 +175,14 @@ func TestVerifyFindsAChangedByte(t *testing.T) {
 	for _, name := range []string{"state-dict.pt", "stored.npz"} {
 		f := open(t, samples+"/"+name)
 		first := f.Entries()[0].Name
-		data := must(os.ReadFile(samples + "/" + name))
-		data[bytes.Index(data, must(io.ReadAll(must(f.Reader(first)))))] ^= 1
+		data := testenv.Must(os.ReadFile(samples + "/" + name))
+		data[bytes.Index(data, testenv.Must(io.ReadAll(testenv.Must(f.Reader(first)))))] ^= 1
 		path := t.TempDir() + "/" + name
 		check(os.WriteFile(path, data, 0o600))
 		_, err := open(t, path).Verify(t.Context())
 		wantError(t, err, tensorfile.ErrChecksum, `"`+first+`"`)
 	}
-	if n := must(open(t, samples+"/no-checksums.pt").Verify(t.Context())); n != 0 {
+	if n := testenv.Must(open(t, samples+"/no-checksums.pt").Verify(t.Context())); n != 0 {
 		t.Errorf("verified %d checksums in a file without any", n)
 	}
 }
@@ -189,9 +190,9 @@ func TestVerifyFindsAChangedByte(t *testing.T) {
 func TestMapIsCopyOnWrite(t *testing.T) {
 	cpu, _ := handles(t)
 	for _, name := range []string{"a.safetensors", "a.npz"} {
-		path := saved(t, name, map[string]berth.Array{"a": must(berth.ArrayOf([]uint8{1})), "w": floats(1, 2, 3)})
+		path := saved(t, name, map[string]berth.Array{"a": testenv.Must(berth.ArrayOf([]uint8{1})), "w": floats(1, 2, 3)})
 		f := open(t, path)
-		mine, other := must(f.Map(t.Context(), cpu)), must(f.Map(t.Context(), cpu))
+		mine, other := testenv.Must(f.Map(t.Context(), cpu)), testenv.Must(f.Map(t.Context(), cpu))
 		if live := cpu.Stats().Live; live != 0 {
 			t.Errorf("%s: mapping copied %v", name, live)
 		}
@@ -201,7 +202,7 @@ func TestMapIsCopyOnWrite(t *testing.T) {
 
 		// Closing the file, replacing it and freeing a neighbour change nothing.
 		check(errors.Join(f.Close(), tensorfile.Save(path, floats(7), nil), mine["a"].Free()))
-		if got := must(berth.Values[float32](mine["w"])); !slices.Equal(got, []float32{9, 2, 3}) {
+		if got := testenv.Must(berth.Values[float32](mine["w"])); !slices.Equal(got, []float32{9, 2, 3}) {
 			t.Errorf("%s: the mapped tensor holds %v", name, got)
 		}
 		check(mine["w"].Free())
@@ -226,7 +227,7 @@ func TestSaveAndLoadIntoAStruct(t *testing.T) {
 	cpu, gpu := handles(t)
 	s := berth.NewScope(gpu)
 	defer func() { check(s.Close()) }()
-	x := func(v float32) *berth.Tensor { return must(berth.FromSlice(s, []float32{v, -v})) }
+	x := func(v float32) *berth.Tensor { return testenv.Must(berth.FromSlice(s, []float32{v, -v})) }
 	embed := x(1)
 	net := network{Embed: embed, Head: embed, Layers: []linear{{x(2), x(3)}, {Weight: x(4)}}, LayerNorm: &linear{Weight: x(5)}}
 	for _, name := range []string{"a.safetensors", "a.NPZ"} {
@@ -249,8 +250,8 @@ func TestBFloat16IsWidenedExactly(t *testing.T) {
 	want := []float32{1, float32(math.Copysign(0, -1)), 0x1p100, float32(math.NaN())}
 	cpu, _ := handles(t)
 	var x *berth.Tensor
-	check(open(t, saved(t, "a.npy", must(floats(want...).Convert(berth.BFloat16)))).LoadInto(t.Context(), cpu, &x))
-	for i, v := range must(berth.Values[float32](x)) {
+	check(open(t, saved(t, "a.npy", testenv.Must(floats(want...).Convert(berth.BFloat16)))).LoadInto(t.Context(), cpu, &x))
+	for i, v := range testenv.Must(berth.Values[float32](x)) {
 		if math.Float32bits(v) != math.Float32bits(want[i]) && (i != 3 || !math.IsNaN(float64(v))) {
 			t.Errorf("element %d is %v, want %v", i, v, want[i])
 		}
@@ -260,7 +261,7 @@ func TestBFloat16IsWidenedExactly(t *testing.T) {
 
 func TestFailedSaveLeavesTheOldFile(t *testing.T) {
 	cpu, _ := handles(t)
-	freed := must(berth.Zeros(cpu, berth.Float32, 2))
+	freed := testenv.Must(berth.Zeros(cpu, berth.Float32, 2))
 	check(freed.Free())
 	one := floats(1)
 	for _, c := range []struct {
@@ -272,7 +273,7 @@ func TestFailedSaveLeavesTheOldFile(t *testing.T) {
 		{"a.safetensors", []any{one, freed}, berth.ErrFreed, `"1"`},
 		{"a.safetensors", []float32{1}, berth.ErrNoTensors, "ArrayOf"},
 		{"a.safetensors", map[string]any{"__metadata__": one}, nil, "reserves"},
-		{"a.safetensors", must(berth.ArrayOf([]complex128{1})), nil, "write .npz"},
+		{"a.safetensors", testenv.Must(berth.ArrayOf([]complex128{1})), nil, "write .npz"},
 		{"a.safetensors", map[string]any{"\xff": one}, nil, "UTF-8"},
 		{"a.npz", map[string]any{"a.b": one, "a": map[string]any{"b": one}}, nil, `two tensors are named "a.b"`},
 		{"a.npz", berth.Array{DType: berth.Float32, Shape: []int{2}, Data: one.Data}, nil, "need 8"},
@@ -284,7 +285,7 @@ func TestFailedSaveLeavesTheOldFile(t *testing.T) {
 		path := dir + "/" + c.name
 		check(os.WriteFile(path, []byte("old"), 0o600))
 		wantError(t, tensorfile.Save(path, c.v, nil), c.kind, c.text)
-		if string(must(os.ReadFile(path))) != "old" || len(must(os.ReadDir(dir))) != 1 {
+		if string(testenv.Must(os.ReadFile(path))) != "old" || len(testenv.Must(os.ReadDir(dir))) != 1 {
 			t.Errorf("%s: the folder has changed", c.text)
 		}
 	}

@@ -23,18 +23,13 @@ import (
 
 const samples = "../../tensorfile/testdata/samples/"
 
-func must[T any](v T, err error) T {
-	check(err)
-	return v
-}
-
 func check(err error) {
 	if err != nil {
 		panic(err)
 	}
 }
 
-func sample(name string) string { return string(must(os.ReadFile(samples + name))) }
+func sample(name string) string { return string(testenv.Must(os.ReadFile(samples + name))) }
 
 func parseString(s string) (*File, error) { return parse(strings.NewReader(s), int64(len(s))) }
 
@@ -57,7 +52,7 @@ func zipped(method uint16, parts ...string) string {
 	var b bytes.Buffer
 	z := zip.NewWriter(&b)
 	for ; len(parts) > 0; parts = parts[2:] {
-		must(io.WriteString(must(z.CreateHeader(&zip.FileHeader{Name: parts[0], Method: method})), parts[1]))
+		testenv.Must(io.WriteString(testenv.Must(z.CreateHeader(&zip.FileHeader{Name: parts[0], Method: method})), parts[1]))
 	}
 	check(z.Close())
 	return b.String()
@@ -117,12 +112,12 @@ func TestForgivingHeaders(t *testing.T) {
 		"a length like a brace":  safetensorsFile(fmt.Sprintf("%-123s", `{"":{"dtype":"U8","shape":[2],"data_offsets":[0,2]}}`), "ab"),
 	} {
 		f, err := parseString(data)
-		if err != nil || string(must(io.ReadAll(f.Tensors[0].Reader(t.Context())))) != "ab" {
+		if err != nil || string(testenv.Must(io.ReadAll(f.Tensors[0].Reader(t.Context())))) != "ab" {
 			t.Errorf("%s: %v", what, err)
 		}
 	}
 	python2 := "ccollections\nOrderedDict\n(](](U\x01w" + pickledTensor("K\x04", "K\x01") + "eetR."
-	if got := names(must(parseString(checkpoint(python2)))); !slices.Equal(got, []string{"w"}) {
+	if got := names(testenv.Must(parseString(checkpoint(python2)))); !slices.Equal(got, []string{"w"}) {
 		t.Errorf("an OrderedDict of Python 2 has %q", got)
 	}
 }
@@ -192,7 +187,7 @@ func TestRefusals(t *testing.T) {
 
 func TestShards(t *testing.T) {
 	const index, second = "/model.safetensors.index.json", "/model-00002-of-00004.safetensors"
-	want := names(must(Open(samples + "sharded")))
+	want := names(testenv.Must(Open(samples + "sharded")))
 	edit := func(name string, change func(string) string) func(string) {
 		return func(dir string) {
 			check(os.WriteFile(dir+name, []byte(change(sample("sharded"+name))), 0o600))
@@ -211,7 +206,7 @@ func TestShards(t *testing.T) {
 		"many blank lines":     {edit(index, func(s string) string { return strings.Repeat("\n", 999) + s }), ""},
 		"no index":             {func(dir string) { check(os.Remove(dir + index)) }, ""},
 		"links": {func(dir string) {
-			check(errors.Join(os.Remove(dir+second), os.Symlink(must(filepath.Abs(samples+"sharded"+second)), dir+second)))
+			check(errors.Join(os.Remove(dir+second), os.Symlink(testenv.Must(filepath.Abs(samples+"sharded"+second)), dir+second)))
 		}, ""},
 		"a missing shard":      {func(dir string) { check(os.Remove(dir + second)) }, `missing 1 of 4 shards: "` + second[1:]},
 		"no index nor a shard": {func(dir string) { check(errors.Join(os.Remove(dir+index), os.Remove(dir+second))) }, "missing 1 of 4"},
@@ -265,7 +260,7 @@ func zeros(name string, n int) stored.Output {
 	return stored.Output{Name: name, DType: dtype.Uint8, Shape: []int{n}, Write: func(w io.Writer) error {
 		piece := make([]byte, 1<<20)
 		for left := n - 4; left > 0; left -= len(piece) {
-			must(w.Write(piece[:min(left, len(piece))]))
+			testenv.Must(w.Write(piece[:min(left, len(piece))]))
 		}
 		_, err := io.WriteString(w, "tail")
 		return err
@@ -280,15 +275,15 @@ func TestLargeFilesOpenByTheirHeaders(t *testing.T) {
 	for _, name := range []string{"a.safetensors", "a.npz"} {
 		path := filepath.Join(t.TempDir(), name)
 		check(Write(path, []stored.Output{zeros("a", n), zeros("b", 5)}, nil, false))
-		file := must(os.Open(path))
+		file := testenv.Must(os.Open(path))
 		r := &counting{ReaderAt: file}
-		f := must(parse(r, must(file.Stat()).Size()))
+		f := testenv.Must(parse(r, testenv.Must(file.Stat()).Size()))
 		if r.n > 8<<10 {
 			t.Errorf("%s: opening read %d bytes", name, r.n)
 		}
 		for _, x := range f.Tensors {
 			tail := make([]byte, 4)
-			extent := must(x.Extents())[0]
+			extent := testenv.Must(x.Extents())[0]
 			check(extent.Record.ReadAt(tail, extent.Offset+extent.Size-4))
 			if at, _ := x.Position(); string(tail) != "tail" || f.Format == "npz" && at%64 != 0 {
 				t.Errorf("%s: %s lies at %d and ends in %q", name, x.Name, at, tail)
@@ -308,7 +303,7 @@ func TestConvertChecksWhatItCopies(t *testing.T) {
 		if err == nil {
 			_, err = f.Convert(t.Context(), dir+"/a.npy", Conversion{})
 		}
-		if !errors.Is(err, stored.ErrChecksum) || strings.Contains(err.Error(), "cannot write") || len(must(os.ReadDir(dir))) != 0 {
+		if !errors.Is(err, stored.ErrChecksum) || strings.Contains(err.Error(), "cannot write") || len(testenv.Must(os.ReadDir(dir))) != 0 {
 			t.Errorf("method %d: %v", method, err)
 		}
 	}

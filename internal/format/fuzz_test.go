@@ -67,8 +67,8 @@ func FuzzCheckpoint(f *testing.F) {
 	f.Add(doubling(pickledTensor("K\x02K\x02", "K\x01K\x02"), 2))
 	for _, name := range []string{"views.pt", "extras.pt", "protocol5-dtypes.pt"} {
 		data := sample(name)
-		z := must(zip.NewReader(strings.NewReader(data), int64(len(data))))
-		f.Add(string(must(io.ReadAll(must(z.File[0].Open())))))
+		z := testenv.Must(zip.NewReader(strings.NewReader(data), int64(len(data))))
+		f.Add(string(testenv.Must(io.ReadAll(testenv.Must(z.File[0].Open())))))
 	}
 	f.Fuzz(func(t *testing.T, pickle string) {
 		parts := []string{"a/data.pkl", pickle}
@@ -83,7 +83,7 @@ func FuzzIndex(f *testing.F) {
 	f.Add(`{"metadata": {"total_size": 1}, "weight_map": {"a": "b"}}`)
 	f.Fuzz(func(t *testing.T, data string) {
 		err := safetensors.ReadIndex(strings.NewReader(data), int64(len(data)), func(_, _ string) error { return nil })
-		if err == nil && !json.Valid(must(io.ReadAll(textfile.NewReader(strings.NewReader(data))))) {
+		if err == nil && !json.Valid(testenv.Must(io.ReadAll(textfile.NewReader(strings.NewReader(data))))) {
 			t.Fatal("malformed JSON was accepted")
 		}
 	})

@@ -12,6 +12,7 @@ import (
 	"unicode/utf16"
 
 	"github.com/berth/berth/internal/format/stored"
+	"github.com/berth/berth/internal/testenv"
 )
 
 func put(path, content string) {
@@ -33,7 +34,7 @@ func ggufFile(values ...any) string {
 		if s, ok := v.(string); ok {
 			b = append(binary.LittleEndian.AppendUint64(b, uint64(len(s))), s...)
 		} else {
-			b = must(binary.Append(b, binary.LittleEndian, v))
+			b = testenv.Must(binary.Append(b, binary.LittleEndian, v))
 		}
 	}
 	return string(b) + strings.Repeat("\x00", 256)
@@ -100,8 +101,8 @@ func TestSplitGGUF(t *testing.T) {
 func TestDamagedDistributedCheckpoint(t *testing.T) {
 	const shard = "/__1_0.distcp"
 	whole := sample("../models/step-200" + shard)
-	f := must(Open(samples + "../models/step-200"))
-	rows := must(must(f.Find("model.rows")).Extents())[1]
+	f := testenv.Must(Open(samples + "../models/step-200"))
+	rows := testenv.Must(testenv.Must(f.Find("model.rows")).Extents())[1]
 	flipped := []byte(whole)
 	flipped[rows.Record.Offset]++
 	check(f.Close())
@@ -164,7 +165,7 @@ func TestWhereTheHubCacheIs(t *testing.T) {
 		put(repo+"/snapshots/abcdefabcd/config.json", "{}")
 		put(repo+"/refs/main", "\ufeff0123456789\r\n")
 		for _, name := range []string{"org/name", "org/name@0123456", repo, repo + "/"} {
-			check(must(Open(name)).Close())
+			check(testenv.Must(Open(name)).Close())
 		}
 	}
 	for name, want := range map[string]string{
@@ -187,7 +188,7 @@ func TestPipelineFolders(t *testing.T) {
 	dir := t.TempDir()
 	put(dir+"/whole.safetensors", sample("mixed.safetensors"))
 	put(dir+"/model_index.json", index)
-	check(must(Open(dir)).Close()) // with no component, the one file
+	check(testenv.Must(Open(dir)).Close()) // with no component, the one file
 
 	put(dir+"/unet/diffusion_pytorch_model.bin", sample("tied.pt"))
 	put(dir+"/tokenizer/vocab.json", "{}")
@@ -199,7 +200,7 @@ func TestPipelineFolders(t *testing.T) {
 	put(dir+"/text/pytorch_model.bin", sample("bare-parameter.pt"))
 	for _, content := range []string{index, "\ufeff" + index, utf16File(index)} {
 		put(dir+"/model_index.json", content)
-		f := must(Open(dir))
+		f := testenv.Must(Open(dir))
 		if got := names(f); !slices.Equal(got, []string{"text", "unet.embed.weight", "unet.head.weight"}) || len(f.Ties) != 1 {
 			t.Errorf("got %q with %d ties", got, len(f.Ties))
 		}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/berthtest"
+	"github.com/berth/berth/internal/testenv"
 	"github.com/berth/berth/tensorfile"
 )
 
@@ -31,25 +32,18 @@ func TestProgressAddsUpAndNothingStays(t *testing.T) {
 }
 
 func TestVerifyFindsOneWrongBit(t *testing.T) {
-	s := berth.NewScope(must(berthtest.New(t).Manager().Handle(berth.CPU())))
+	s := berth.NewScope(testenv.Must(berthtest.New(t).Manager().Handle(berth.CPU())))
 	defer s.Close()
-	f := must(tensorfile.Open(tinyLlama))
+	f := testenv.Must(tensorfile.Open(tinyLlama))
 	defer f.Close()
-	entries, tensors := f.Entries(), must(f.Load(t.Context(), s))
-	raw := must(tensors[entries[len(entries)-1].Name].Bitcast(berth.Uint8))
+	entries, tensors := f.Entries(), testenv.Must(f.Load(t.Context(), s))
+	raw := testenv.Must(tensors[entries[len(entries)-1].Name].Bitcast(berth.Uint8))
 	if err := berth.Access(raw, func(b []uint8) error { b[len(b)-1] ^= 1; return nil }); err != nil {
 		t.Fatal(err)
 	}
 	if err := verify(t.Context(), f, entries, tensors); !errors.Is(err, errDiffers) {
 		t.Errorf("got %v", err)
 	}
-}
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
 }
 
 // A hooked context calls a function whenever it is asked whether it has ended, as a
