@@ -10,6 +10,7 @@ import (
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/host"
 	"github.com/berth/berth/internal/memory/alloc"
+	"github.com/berth/berth/internal/memory/brief"
 	"github.com/berth/berth/internal/memory/transfer"
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/system/callsite"
@@ -49,7 +50,7 @@ type Handle struct {
 
 	views, charged, ooms, leaks, overdrafts atomic.Int64
 
-	mu      sync.Mutex // innermost: nothing is locked or called under it
+	mu      brief.Mutex // innermost: nothing is locked or called under it
 	present storageList
 	spilled storageList
 	users   int         // storages, calls in progress, and the Manager itself until Close
@@ -342,14 +343,15 @@ func (h *Handle) addUser() error {
 
 // removeUser closes the device if that was its last user.
 func (h *Handle) removeUser() error {
-	h.mu.Lock()
-	return h.removeUserAndUnlock()
+	h.mu.Enter()
+	return h.removeUserAndLeave()
 }
 
-func (h *Handle) removeUserAndUnlock() error {
+// removeUserAndLeave is removeUser for a caller that has entered h.mu.
+func (h *Handle) removeUserAndLeave() error {
 	h.users--
 	wasLast := h.users == 0
-	h.mu.Unlock()
+	h.mu.Leave()
 	o := h.opened.Load()
 	if !wasLast || o == nil {
 		return nil
@@ -378,8 +380,8 @@ func (h *Handle) listOf(st *storage) *storageList {
 // register lists a new storage as a user, unless the Manager is closed.
 func (h *Handle) register(st *storage) bool {
 	st.id = lastStorageID.Add(1)
-	h.mu.Lock()
-	defer h.mu.Unlock()
+	h.mu.Enter()
+	defer h.mu.Leave()
 	if h.closed.Load() {
 		return false
 	}
@@ -390,9 +392,9 @@ func (h *Handle) register(st *storage) bool {
 
 // unregister takes st off its list, and closes the device if it was the last user.
 func (h *Handle) unregister(st *storage) error {
-	h.mu.Lock()
+	h.mu.Enter()
 	h.listOf(st).remove(st)
-	return h.removeUserAndUnlock()
+	return h.removeUserAndLeave()
 }
 
 // relist makes st the most recently used of the present or the spilled storages.
