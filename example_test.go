@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"sync"
 
 	"gonum.org/v1/gonum/mat"
 
@@ -366,4 +367,72 @@ func ExampleArray_Convert() {
 	// bfloat16 [1 3.140625 99840]
 	// float16 [1 3.140625 +Inf]
 	// float8_e4m3fn [1 3.25 NaN]
+}
+
+// A request waits for its room once, and cannot then run out halfway.
+func ExampleHandle_Reserve() {
+	m := machineWith(berth.GiB)
+	defer m.Close()
+	h := must(m.Handle(berth.CUDA(0)))
+	check(h.SetLimit(64 * berth.MiB))
+
+	var requests sync.WaitGroup
+	for range 8 { // two fit at a time
+		requests.Go(func() {
+			s := must(h.Reserve(context.Background(), 32*berth.MiB))
+			defer s.Close()
+			must(berth.Zeros(s, berth.Float32, 4<<20))
+			must(berth.Zeros(s, berth.Float32, 4<<20))
+		})
+	}
+	requests.Wait()
+	fmt.Println(h.Stats().OOMs, h.Stats().PeakLive <= 64*berth.MiB)
+	// Output: 0 true
+}
+
+func ExampleScope_Charge() {
+	m := machineWith(berth.GiB)
+	defer m.Close()
+	h := must(m.Handle(berth.CUDA(0)))
+	check(h.SetLimit(512 * berth.MiB))
+
+	s := must(h.Reserve(context.Background(), 400*berth.MiB)) // an estimate, before loading
+	defer s.Close()
+	must(s.Charge("model.gguf", 384*berth.MiB)) // what the other library says that it took
+	s.Unreserve()
+	fmt.Println(h.Stats().Live, "live,", must(h.Memory()).Available, "available")
+	// Output: 384.0 MiB live, 128.0 MiB available
+}
+
+func ExampleScope_View() {
+	m := machineWith()
+	defer m.Close()
+	model := must(m.NewScope("auto"))
+	defer model.Close()
+	table := must(berth.FromSlice(model, []float32{1, 2, 3, 4, 5, 6}, -1, 2))
+
+	request := berth.NewScope(model)
+	row := must(must(request.View(table)).Rows(1, 2))
+	fmt.Println(must(berth.Values[float32](row)))
+	check(request.Close())
+	fmt.Println(model.Handle().Stats().Views, "views are left")
+	// Output:
+	// [3 4]
+	// 0 views are left
+}
+
+// A decoder's cache has the shape [heads, tokens, width].
+func ExampleTensor_SetSlice() {
+	m := machineWith(berth.GiB)
+	defer m.Close()
+	s := must(m.NewScope("auto"))
+	defer s.Close()
+
+	cache := must(berth.Zeros(s, berth.Float16, 2, 8, 1))
+	token := must(must(berth.FromSlice(s, []float32{0.5, 7}, 2, 1, 1)).Convert(s, berth.Float16))
+	check(cache.SetSlice(1, 1, token))
+	past := must(cache.Narrow(s, 1, 0, 2))
+	longer := must(berth.Concat(s, 1, past, token))
+	fmt.Println(longer, must(berth.Values[float32](longer)))
+	// Output: float16[2,3,1] on cuda:0 [0 0.5 0.5 0 7 7]
 }

@@ -161,7 +161,7 @@ func (m *Manager) leaseRequest(r LeaseRequest) ([]*Handle, ledger.Request, error
 	case r.Count < 0:
 		return nil, request, fmt.Errorf("berth: LeaseRequest.Count is %d; it cannot be negative", r.Count)
 	case m.account == nil:
-		return nil, request, errors.New("berth: a lease needs a ledger, but Config.LedgerDir is empty; leave it as DefaultConfig sets it")
+		return nil, request, errors.New("berth: a lease needs a ledger, but Config.LedgerDir is empty; keep its default")
 	}
 	handles, err := m.leaseCandidates(s, r.Among)
 	if err != nil {

@@ -83,6 +83,81 @@ var defaultManager = sync.OnceValue(func() *Manager {
 // [DefaultConfig] and cannot be closed.
 func Default() *Manager { return defaultManager() }
 
+// openAccount returns nil for no ledger. It touches nothing yet.
+func (m *Manager) openAccount(dir string) *ledger.Account {
+	if dir == "" {
+		return nil
+	}
+	warn := func(message string) { m.Logger().Warn("berth: " + message) }
+	return ledger.New(dir, warn).NewAccount(programName(), os.Getenv(ledger.EnvLease))
+}
+
+func programName() string {
+	if len(os.Args) == 0 {
+		return "" // as in a library loaded by another program
+	}
+	return filepath.Base(os.Args[0])
+}
+
+// settingsNow is settings.Load for a Manager that may not be valid.
+func (m *Manager) settingsNow() *settings {
+	if !m.valid() {
+		return &noSettings
+	}
+	return m.settings.Load()
+}
+
+// Config returns a copy of the current settings.
+func (m *Manager) Config() Config {
+	c := m.settingsNow().Config
+	c.Devices = slices.Clone(c.Devices)
+	return c
+}
+
+// SetConfig replaces the settings. Calls in progress may finish under the old ones. A
+// bad value is an error and changes nothing. In a Config that you write out, a zero
+// LedgerDir or Platform means the Manager's own.
+func (m *Manager) SetConfig(c Config) error {
+	if !m.valid() {
+		return errNoManager
+	}
+	old := m.settings.Load()
+	if !c.hasDefaults {
+		ledgerDir := cmp.Or(c.LedgerDir, old.LedgerDir)
+		c = c.withDefaults()
+		c.LedgerDir = ledgerDir
+		c.Platform = cmp.Or(c.Platform, old.Platform)
+	}
+	if c.LedgerDir != old.LedgerDir || c.Platform != old.Platform {
+		return errors.New("berth: LedgerDir and Platform are fixed by New; start from Manager.Config, or make another Manager")
+	}
+	return m.configure(c)
+}
+
+func (m *Manager) configure(c Config) error {
+	if err := c.check(); err != nil {
+		return err
+	}
+	c.Devices = slices.Clone(c.Devices)
+	s := &settings{Config: c}
+	for _, d := range c.Devices {
+		h, err := m.Handle(d)
+		switch {
+		case err != nil:
+			return err
+		case slices.Contains(s.gpus, h):
+			return fmt.Errorf("berth: Devices lists %s twice; list each device once", h.device)
+		case !h.isHost():
+			s.gpus = append(s.gpus, h)
+		}
+	}
+	old := m.settings.Swap(s)
+	if old != nil && !reflect.DeepEqual(old.Devices, s.Devices) { // nil and empty differ
+		m.selected.Store(nil)
+	}
+	return nil
+}
+
 // NewScope returns a scope on the named device, for the caller to close. The name is as
 // for [Manager.Ensure]; "auto" and "" take the best device, as [Manager.Select] does.
 func (m *Manager) NewScope(device string) (*Scope, error) {
@@ -160,6 +235,23 @@ func (m *Manager) Live() []TensorInfo {
 		infos = append(infos, st.first.info())
 	}
 	return infos
+}
+
+// storages returns every storage of the Manager, oldest first.
+func (m *Manager) storages() []*storage {
+	m.rehoming.Lock()
+	defer m.rehoming.Unlock()
+	var all []*storage
+	for _, h := range m.allHandles() {
+		h.mu.Lock()
+		for _, l := range []*storageList{&h.present, &h.spilled} {
+			for st := l.head; st != nil; st = st.next {
+				all = append(all, st)
+			}
+		}
+		h.mu.Unlock()
+	}
+	return sortStorages(all)
 }
 
 // Close frees every tensor, ends the leases and closes the devices. Using such a
@@ -250,101 +342,6 @@ func (m *Manager) LogMemory(label string, on ...Device) {
 		}
 		m.Logger().Info("berth: memory", args...)
 	}
-}
-
-// storages returns every storage of the Manager, oldest first.
-func (m *Manager) storages() []*storage {
-	m.rehoming.Lock()
-	defer m.rehoming.Unlock()
-	var all []*storage
-	for _, h := range m.allHandles() {
-		h.mu.Lock()
-		for _, l := range []*storageList{&h.present, &h.spilled} {
-			for st := l.head; st != nil; st = st.next {
-				all = append(all, st)
-			}
-		}
-		h.mu.Unlock()
-	}
-	return sortStorages(all)
-}
-
-// This file joins a Manager to the ledger, for the claims that never wait in line:
-// placement and the growth of a pool.
-
-// openAccount returns nil for no ledger. It touches nothing yet.
-func (m *Manager) openAccount(dir string) *ledger.Account {
-	if dir == "" {
-		return nil
-	}
-	warn := func(message string) { m.Logger().Warn("berth: " + message) }
-	return ledger.New(dir, warn).NewAccount(programName(), os.Getenv(ledger.EnvLease))
-}
-
-func programName() string {
-	if len(os.Args) == 0 {
-		return "" // as in a library loaded by another program
-	}
-	return filepath.Base(os.Args[0])
-}
-
-// settingsNow is settings.Load for a Manager that may not be valid.
-func (m *Manager) settingsNow() *settings {
-	if !m.valid() {
-		return &noSettings
-	}
-	return m.settings.Load()
-}
-
-// Config returns a copy of the current settings.
-func (m *Manager) Config() Config {
-	c := m.settingsNow().Config
-	c.Devices = slices.Clone(c.Devices)
-	return c
-}
-
-// SetConfig replaces the settings. Calls in progress may finish under the old ones. A
-// bad value is an error and changes nothing. In a Config that you write out, a zero
-// LedgerDir or Platform means the Manager's own.
-func (m *Manager) SetConfig(c Config) error {
-	if !m.valid() {
-		return errNoManager
-	}
-	old := m.settings.Load()
-	if !c.hasDefaults {
-		ledgerDir := cmp.Or(c.LedgerDir, old.LedgerDir)
-		c = c.withDefaults()
-		c.LedgerDir = ledgerDir
-		c.Platform = cmp.Or(c.Platform, old.Platform)
-	}
-	if c.LedgerDir != old.LedgerDir || c.Platform != old.Platform {
-		return errors.New("berth: LedgerDir and Platform are fixed by New; start from Manager.Config, or make another Manager")
-	}
-	return m.configure(c)
-}
-
-func (m *Manager) configure(c Config) error {
-	if err := c.check(); err != nil {
-		return err
-	}
-	c.Devices = slices.Clone(c.Devices)
-	s := &settings{Config: c}
-	for _, d := range c.Devices {
-		h, err := m.Handle(d)
-		switch {
-		case err != nil:
-			return err
-		case slices.Contains(s.gpus, h):
-			return fmt.Errorf("berth: Devices lists %s twice; list each device once", h.device)
-		case !h.isHost():
-			s.gpus = append(s.gpus, h)
-		}
-	}
-	old := m.settings.Swap(s)
-	if old != nil && !reflect.DeepEqual(old.Devices, s.Devices) { // nil and empty differ
-		m.selected.Store(nil)
-	}
-	return nil
 }
 
 // devicesInUse returns the current device, and then those that have been opened.

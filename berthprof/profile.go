@@ -86,7 +86,8 @@ func (b *builder) add(t berth.TensorInfo) {
 		if t.Name != "" {
 			s.Label["name"] = []string{text.Safe(t.Name)}
 		}
-		b.samples[key], b.Sample = s, append(b.Sample, s)
+		b.samples[key] = s
+		b.Sample = append(b.Sample, s)
 	}
 	s.Value[0]++
 	s.Value[1] += int64(t.Bytes)
@@ -111,13 +112,15 @@ func (b *builder) location(at site) *profile.Location {
 	in := site{function: at.function, file: at.file}
 	if b.functions[in] == nil {
 		fn := &profile.Function{ID: uint64(len(b.Function) + 1), Name: at.function, SystemName: at.function, Filename: at.file}
-		b.functions[in], b.Function = fn, append(b.Function, fn)
+		b.functions[in] = fn
+		b.Function = append(b.Function, fn)
 	}
 	loc := &profile.Location{
 		ID:      uint64(len(b.Location) + 1),
 		Mapping: b.Mapping[0],
 		Line:    []profile.Line{{Function: b.functions[in], Line: int64(at.line)}},
 	}
-	b.locations[at], b.Location = loc, append(b.Location, loc)
+	b.locations[at] = loc
+	b.Location = append(b.Location, loc)
 	return loc
 }

@@ -34,7 +34,8 @@ func (m *Machine) finish() {
 		m.tb.Errorf("berth: %s", line)
 	}
 	if unlogged > 0 {
-		m.tb.Errorf("berth: %s leaked and reclaimed; the Logger that the test set was told where", text.Count(unlogged, "tensor"))
+		m.tb.Errorf("berth: %s leaked and reclaimed; the Logger that the test set was told where",
+			text.Count(unlogged, "tensor"))
 	}
 	if err := m.manager.Close(); err != nil {
 		m.tb.Errorf("%v", err)
@@ -42,7 +43,8 @@ func (m *Machine) finish() {
 	}
 	for i, gpu := range m.gpus {
 		if used := gpu.Usage(); used.Contexts > 0 {
-			m.tb.Errorf("berth: cuda:%d is still open, with %v allocated; close each Manager made from Machine.Config, and release each Buffer",
+			m.tb.Errorf("berth: cuda:%d is still open, with %v allocated; "+
+				"close each Manager made from Machine.Config, and release each Buffer",
 				i, berth.Size(used.Bytes))
 		}
 	}

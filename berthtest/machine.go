@@ -52,8 +52,10 @@ func New(tb testing.TB, gpus ...berth.Size) *Machine {
 		m.gpus = append(m.gpus, virtual.New(i, int64(size)))
 		devices = append(devices, m.gpus[i])
 	}
-	m.config.Platform, m.config.LedgerDir = backends.Of(devices...), tb.TempDir()
-	m.config.Logger, m.config.RecordStacks = slog.New(m.log.handler()), true
+	m.config.Platform = backends.Of(devices...)
+	m.config.LedgerDir = tb.TempDir()
+	m.config.Logger = slog.New(m.log.handler())
+	m.config.RecordStacks = true
 	var err error
 	if m.manager, err = berth.New(m.config); err != nil {
 		tb.Fatal(err)

@@ -62,7 +62,8 @@ func Export(t *berth.Tensor) (unsafe.Pointer, error) {
 	case berth.KindCPU:
 		managed.deviceType = deviceCPU
 	case berth.KindCUDA:
-		managed.deviceType, managed.deviceID = deviceCUDA, int32(d.Index())
+		managed.deviceType = deviceCUDA
+		managed.deviceID = int32(d.Index())
 	default:
 		_ = buffer.Release() // it was just borrowed
 		return nil, fmt.Errorf("dlpack: cannot export from %v; move the tensor to the CPU with Manager.Send", d)
@@ -73,8 +74,10 @@ func Export(t *berth.Tensor) (unsafe.Pointer, error) {
 
 	rank := len(shape)
 	dims := make([]int64, 2*rank+1) // the shape, then the strides; never empty
-	for i, stride := rank-1, int64(1); i >= 0; i-- {
-		dims[i], dims[rank+i] = int64(shape[i]), stride
+	stride := int64(1)
+	for i := rank - 1; i >= 0; i-- {
+		dims[i] = int64(shape[i])
+		dims[rank+i] = stride
 		stride *= max(dims[i], 1)
 	}
 	managed.shape, managed.strides = &dims[0], &dims[rank]

@@ -42,14 +42,16 @@ func Import(m *berth.Manager, managed unsafe.Pointer) (*berth.Tensor, error) {
 
 func (mt *managedTensor) wrap(m *berth.Manager) (*berth.Tensor, error) {
 	if mt.major != majorVersion {
-		return nil, fmt.Errorf("the version reads %d.%d, not 1.x; give a DLManagedTensorVersioned, not the older DLManagedTensor", mt.major, mt.minor)
+		return nil, fmt.Errorf("the version reads %d.%d, not 1.x; give a DLManagedTensorVersioned, not the older DLManagedTensor",
+			mt.major, mt.minor)
 	}
 	if mt.flags&flagReadOnly != 0 {
 		return nil, errors.New("the tensor is read-only, and berth's tensors are writable; export a copy")
 	}
 	i := slices.Index(dataTypes[:], mt.dtype)
 	if i <= 0 {
-		return nil, fmt.Errorf("%w: berth has no type of code %d with %d bits and %d lanes", berth.ErrDType, mt.dtype.code, mt.dtype.bits, mt.dtype.lanes)
+		return nil, fmt.Errorf("%w: berth has no type of code %d with %d bits and %d lanes",
+			berth.ErrDType, mt.dtype.code, mt.dtype.bits, mt.dtype.lanes)
 	}
 	dt := berth.DType(i)
 	shape, err := mt.denseShape()
@@ -86,11 +88,12 @@ func (mt *managedTensor) handle(m *berth.Manager) (*berth.Handle, error) {
 		}
 		return m.Handle(d)
 	}
-	return nil, fmt.Errorf("%w: device type %d is neither the CPU nor CUDA; move the tensor to one of those", berth.ErrUnavailable, mt.deviceType)
+	return nil, fmt.Errorf("%w: device type %d is neither the CPU nor CUDA; move the tensor to one of those",
+		berth.ErrUnavailable, mt.deviceType)
 }
 
 func (mt *managedTensor) denseShape() ([]int, error) {
-	if mt.ndim < 0 || mt.ndim > maxRank || mt.ndim > 0 && mt.shape == nil {
+	if mt.ndim < 0 || mt.ndim > maxRank || (mt.ndim > 0 && mt.shape == nil) {
 		return nil, fmt.Errorf("%w: the rank is %d, which must be 0 to %d and come with a shape", berth.ErrShape, mt.ndim, maxRank)
 	}
 	shape := ints(mt.shape, mt.ndim)
@@ -98,9 +101,10 @@ func (mt *managedTensor) denseShape() ([]int, error) {
 		return shape, nil
 	}
 	strides := ints(mt.strides, mt.ndim)
-	for i, dense := len(shape)-1, 1; i >= 0; i-- {
+	dense := 1
+	for i := len(shape) - 1; i >= 0; i-- {
 		if shape[i] > 1 && strides[i] != dense { // a dimension of one may have any stride
-			return nil, fmt.Errorf("%w: shape %s with strides %s is not dense and row-major; make the tensor contiguous before exporting it",
+			return nil, fmt.Errorf("%w: shape %s with strides %s is not dense and row-major; make the tensor contiguous first",
 				berth.ErrShape, text.Shape(shape), text.Shape(strides))
 		}
 		dense *= shape[i]

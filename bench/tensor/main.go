@@ -35,12 +35,14 @@ func main() {
 	defer os.RemoveAll(ledger)
 	gpu := virtual.New(0, int64(80*berth.GiB))
 	c := berth.DefaultConfig()
-	c.Platform, c.LedgerDir = backends.Of(gpu), ledger
+	c.Platform = backends.Of(gpu)
+	c.LedgerDir = ledger
 	m := must(berth.New(c))
 	h := must(m.Handle(berth.CUDA(0)))
 
 	fmt.Println(makeAndFree(h))
 	fmt.Println(sendTogether(m, h, gpu))
+	fmt.Println(serve(h, gpu))
 	fmt.Print(walk(h))
 	check(m.Close())
 }
@@ -68,7 +70,8 @@ func best(ops int, pass func()) float64 {
 	runtime.GC()
 	least := math.Inf(1)
 	for range rounds {
-		start, passes := time.Now(), 0
+		start := time.Now()
+		passes := 0
 		for passes == 0 || time.Since(start) < length {
 			pass()
 			passes++
@@ -139,31 +142,31 @@ func makeAndFree(h *berth.Handle) text.Table {
 	}
 
 	cases := []struct {
-		name   string
-		pass   func()
-		target string
+		name string
+		pass func()
 	}{
-		{"through a Handle", throughHandle, "at most 1"},
-		{"in a scope of 64", inScopesOf(64), "at most 0.5"},
-		{"in a scope of 8", inScopesOf(8), "at most 0.5"},
-		{"in a scope, freed early", freedEarly, "at most 0.5"},
-		{"in a scope of its own", inScopesOf(1), "-"},
+		{"through a Handle", throughHandle},
+		{"in a scope of 64", inScopesOf(64)},
+		{"in a scope of 8", inScopesOf(8)},
+		{"in a scope, freed early", freedEarly},
+		{"in a scope of its own", inScopesOf(1)},
 	}
 	// A machine's speed drifts, so the sides take turns and each keeps its best.
 	turns := 5
 	if *small {
 		turns = 1
 	}
-	peer, ours := math.Inf(1), slices.Repeat([]float64{math.Inf(1)}, len(cases))
+	peer := math.Inf(1)
+	ours := slices.Repeat([]float64{math.Inf(1)}, len(cases))
 	for range turns {
 		peer = min(peer, peerPair())
 		for i, c := range cases {
 			ours[i] = min(ours[i], best(steps*len(shapes), c.pass))
 		}
 	}
-	table := text.Table{Header: []string{"MAKE AND FREE A TENSOR", "BERTH NS", "PYTORCH NS", "RATIO", "TARGET"}, Right: []int{1, 2, 3}}
+	table := text.Table{Header: []string{"MAKE AND FREE A TENSOR", "BERTH NS", "PYTORCH NS", "RATIO"}, Right: []int{1, 2, 3}}
 	for i, c := range cases {
-		table.Add(c.name, fmt.Sprintf("%.0f", ours[i]), fmt.Sprintf("%.0f", peer), fmt.Sprintf("%.2f", ours[i]/peer), c.target)
+		table.Add(c.name, fmt.Sprintf("%.0f", ours[i]), fmt.Sprintf("%.0f", peer), fmt.Sprintf("%.2f", ours[i]/peer))
 	}
 	return table
 }
@@ -176,8 +179,9 @@ func newLinear(a berth.Allocator) linear {
 
 func sendTogether(m *berth.Manager, h *berth.Handle, gpu *virtual.Device) text.Table {
 	s := berth.NewScope(h)
-	layer, x := newLinear(s), must(s.Empty(berth.Float32, 8))
-	table := text.Table{Header: []string{"SEND OPERANDS ALREADY TOGETHER", "NS", "DRIVER CALLS", "TARGET"}, Right: []int{1, 2}}
+	layer := newLinear(s)
+	x := must(s.Empty(berth.Float32, 8))
+	table := text.Table{Header: []string{"SEND OPERANDS ALREADY TOGETHER", "NS", "DRIVER CALLS"}, Right: []int{1, 2}}
 	for _, c := range []struct {
 		name     string
 		operands func() any
@@ -193,7 +197,7 @@ func sendTogether(m *berth.Manager, h *berth.Handle, gpu *virtual.Device) text.T
 				must(m.Send(context.Background(), c.operands(), berth.Request{}))
 			}
 		})
-		table.Add(c.name, fmt.Sprintf("%.0f", ns), fmt.Sprint(gpu.Calls()-before), "under 1000, no call")
+		table.Add(c.name, fmt.Sprintf("%.0f", ns), fmt.Sprint(gpu.Calls()-before))
 	}
 	check(s.Close())
 	return table
@@ -201,7 +205,7 @@ func sendTogether(m *berth.Manager, h *berth.Handle, gpu *virtual.Device) text.T
 
 func walk(h *berth.Handle) text.Table {
 	table := text.Table{Header: []string{"WALK, NS FOR EACH TENSOR", "WITH PATHS", "SIZEOF"}, Right: []int{1, 2}}
-	sizes := []int{1_000, 10_000, 100_000, 1_000_000}
+	sizes := []int{1_000, 10_000, 100_000}
 	if *small {
 		sizes = sizes[:2]
 	}

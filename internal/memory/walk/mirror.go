@@ -383,7 +383,8 @@ func (m *mirror[T]) fillFields(dst value, members []member, at *trail, outer ...
 			from.used = true
 			err = m.fill(to, from.value, &trail{at, from.name})
 		} else if to.plan.target().isLeaf() && !f.optional {
-			err = at.errorf("the value has nothing for the field %s of %v; tag it `berth:\",optional\"` if it may be absent", f.goName, dst.plan.typ)
+			err = at.errorf("the value has nothing for the field %s of %v; tag it `berth:\",optional\"` if it may be absent",
+				f.goName, dst.plan.typ)
 		}
 		if err != nil {
 			return err

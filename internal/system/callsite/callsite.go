@@ -15,7 +15,8 @@ import (
 // first frame outside this module's libraries, if there is one.
 func Frames(pcs []uintptr) []runtime.Frame {
 	var all []runtime.Frame
-	for frames, more := runtime.CallersFrames(pcs), len(pcs) > 0; more; {
+	frames := runtime.CallersFrames(pcs)
+	for more := len(pcs) > 0; more; {
 		var frame runtime.Frame
 		frame, more = frames.Next()
 		all = append(all, frame)
