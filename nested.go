@@ -28,7 +28,7 @@ type Holder interface {
 // once, so cycles end and a tensor held twice comes once, under its first path. It skips
 // nils, and does not look inside map keys, functions or this module's own types, such as a
 // [Scope]. Freed tensors are yielded like any other. Tensors in a channel cannot be reached,
-// which the functions that move, save, keep or free a value report as an error.
+// which the functions that move, copy, save, keep or free a value report as an error.
 //
 // Unexported fields are entered too, but not the private parts of a context, a logger or
 // another such service that a value refers to. Tags name and hide fields:

@@ -102,6 +102,9 @@ func FromArrays[R any](a Allocator, v any) (R, error) {
 
 func mirror[R any](v any, convert walk.Convert) (R, error) {
 	var result R
+	if err := eachTensor(v, func(*Tensor) bool { return true }); err != nil {
+		return result, err // some cannot be reached
+	}
 	if err := arrayWalker.Mirror(&result, v, convert); err != nil {
 		return *new(R), &mirrorError{err}
 	}

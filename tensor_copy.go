@@ -261,9 +261,11 @@ func (t *Tensor) Convert(a Allocator, to DType) (*Tensor, error) {
 	}
 	shape := dtype.ConvertedShape(dtype.DType(to), dtype.DType(t.dtype), t.shape())
 	return newFilled(a, to, shape, func(result *Tensor) error {
-		return useBoth(result, t, func(dst, src transfer.Span) error {
-			return convertInPieces(src, t.dtype, to, func(piece []byte, offset int64) error {
-				return dst.Slice(offset, int64(len(piece))).Write(piece)
+		return t.use(func(src transfer.Span) error {
+			return result.use(func(dst transfer.Span) error {
+				return t.failed("convert", convertInPieces(src, t.dtype, to, func(piece []byte, offset int64) error {
+					return dst.Slice(offset, int64(len(piece))).Write(piece)
+				}))
 			})
 		})
 	})

@@ -112,7 +112,7 @@ func TestTensorsInAChannelAreAnErrorThatNamesIt(t *testing.T) {
 		replicas chan *linear
 	}{r.floats(s, 1), make(chan *linear, 1)}
 	model.replicas <- &linear{r.floats(s, 2)}
-	for _, err := range []error{second(r.m.Place(t.Context(), model, berth.Request{})), second(r.m.Send(t.Context(), model, berth.Request{})), s.Keep(model), s.Track("m", model)} {
+	for _, err := range []error{second(r.m.Place(t.Context(), model, berth.Request{})), second(r.m.Send(t.Context(), model, berth.Request{})), s.Keep(model), s.Track("m", model), second(berth.ToArrays[any](model))} {
 		r.fails(err, nil, `channel "replicas"`)
 	}
 	r.holds(model.W, berth.CPU(), 1)
