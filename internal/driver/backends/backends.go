@@ -38,22 +38,19 @@ type source struct {
 	allowed func() ([]driver.Device, error) // by [allowedCards]
 }
 
-func newSource(b *backend, cards func() ([]driver.Device, error), job *allotment.Job) source {
-	allowed := func() ([]driver.Device, error) { return allowedCards(b, cards, job) }
+func newSource(b *backend, cards func() ([]driver.Device, error), job func() *allotment.Job) source {
+	allowed := func() ([]driver.Device, error) { return allowedCards(b, cards, job()) }
 	return source{backend: b, cards: cards, allowed: sync.OnceValues(allowed)}
 }
 
-var (
-	hostDevice  = sync.OnceValue(host.New)
-	thisMachine = sync.OnceValue(func() *Set {
-		job := allotment.Read(allotment.Host(os.Environ()))
-		s := &Set{}
-		for i, b := range table {
-			s.sources = append(s.sources, newSource(&table[i], sync.OnceValues(b.find), job))
-		}
-		return s
-	})
-)
+var thisMachine = sync.OnceValue(func() *Set {
+	job := sync.OnceValue(func() *allotment.Job { return allotment.Read(allotment.Host(os.Environ())) })
+	s := &Set{}
+	for i, b := range table {
+		s.sources = append(s.sources, newSource(&table[i], sync.OnceValues(b.find), job))
+	}
+	return s
+})
 
 // Real returns this machine's Set, under the job that this process is part of. It
 // loads no driver yet.
@@ -70,7 +67,7 @@ func Of(gpus ...driver.Device) *Set {
 			}
 			return found, nil
 		}
-		s.sources = append(s.sources, newSource(&table[i], cards, &allotment.Job{}))
+		s.sources = append(s.sources, newSource(&table[i], cards, func() *allotment.Job { return &allotment.Job{} }))
 	}
 	return s
 }
@@ -79,13 +76,13 @@ func Of(gpus ...driver.Device) *Set {
 func InJob(s *Set, job *allotment.Job) *Set {
 	inJob := &Set{}
 	for _, src := range s.sources {
-		inJob.sources = append(inJob.sources, newSource(src.backend, src.cards, job))
+		inJob.sources = append(inJob.sources, newSource(src.backend, src.cards, func() *allotment.Job { return job }))
 	}
 	return inJob
 }
 
 // Host returns the CPU.
-func Host() driver.Device { return hostDevice() }
+func Host() driver.Device { return host.Shared() }
 
 // GPUKinds returns the kinds of GPU that have a back end, in order of preference.
 func GPUKinds() []driver.Kind {

@@ -32,7 +32,7 @@ func (t *tally) add(n int64) {
 // charged for what CUDA takes, so its free figure does not fall, and what is held must come
 // off it. The machine's own figure does fall, and must not lose the same bytes twice.
 func (t *tally) hostMemory() (total, free int64, err error) {
-	total, free, err = host.New().Memory()
+	total, free, err = host.Shared().Memory()
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.held == 0 || free > t.mostFree {

@@ -20,6 +20,12 @@ const hugePage = 2 << 20
 // New returns the host as a device.
 func New() driver.Device { return &device{newRoom(memory)} }
 
+// Shared returns the one host device that the back ends use, so that a GPU with unified
+// memory counts the host's untouched tensors too.
+func Shared() driver.Device { return shared() }
+
+var shared = sync.OnceValue(New)
+
 type device struct{ room *room }
 
 var name = sync.OnceValue(processorName)

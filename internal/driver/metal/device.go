@@ -31,7 +31,7 @@ func Devices() ([]driver.Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	return discover(o, host.New())
+	return discover(o, host.Shared())
 }
 
 type device struct {
