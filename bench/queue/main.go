@@ -42,7 +42,7 @@ func main() {
 	sim := flag.String("cudasim", "", "the folder of the simulated driver")
 	work := flag.String("work", "", "a scratch folder")
 	small := flag.Bool("small", false, "only check that it works")
-	only := flag.String("only", "", "measure only attached or only detached jobs")
+	only := flag.String("only", "", "run one part: attached, detached or listing")
 	flag.Parse()
 	b := &bench{berths: []program{{"berth", *berth}}, sim: *sim, work: *work}
 	if *released != "" {
@@ -52,12 +52,14 @@ func main() {
 		runs: 200, handovers: 30, attached: 250, sweep: 10_000, oneByOne: 200, drained: 2000, records: 100_000, idle: 5 * time.Second,
 	}
 	if *small {
-		b.sizes = sizes{runs: 3, handovers: 2, attached: 4, sweep: 50, oneByOne: 2, drained: 8, records: 50, idle: 50 * time.Millisecond}
+		b.sizes = sizes{
+			runs: 3, handovers: 2, attached: 4, sweep: 50, oneByOne: 2, drained: 8, records: 50, idle: 50 * time.Millisecond,
+		}
 	}
 	for _, part := range []struct {
 		name    string
 		compare func() error
-	}{{"attached", b.compareAttached}, {"detached", b.compareDetached}} {
+	}{{"attached", b.compareAttached}, {"detached", b.compareDetached}, {"listing", b.timeListing}} {
 		if *only != "" && *only != part.name {
 			continue
 		}

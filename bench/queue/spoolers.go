@@ -37,7 +37,10 @@ func (b *bench) spoolers() []*spooler {
 		all = append(all, s)
 	}
 	all = append(all,
-		&spooler{name: "task-spooler", ready: []string{"tsp", "-S", "1"}, add: []string{"tsp"}, list: []string{"tsp"}, stop: []string{"tsp", "-K"}},
+		&spooler{
+			name: "task-spooler", ready: []string{"tsp", "-S", "1"}, add: []string{"tsp"},
+			list: []string{"tsp"}, stop: []string{"tsp", "-K"},
+		},
 		&spooler{
 			name: "pueue", server: []string{"pueued"}, ready: []string{"pueue", "status"}, add: []string{"pueue", "add", "--escape", "--"},
 			list: []string{"pueue", "status"}, stop: []string{"pueue", "shutdown"},

@@ -193,7 +193,8 @@ func whereText(j *jobs.Job) string {
 }
 
 func memoryText(j *jobs.Job) string {
-	latest, claim := j.Latest(), "-"
+	latest := j.Latest()
+	claim := "-"
 	if bytes := claimOf(j); bytes > 0 {
 		claim = size.Format(bytes)
 	} else if latest.Whole {

@@ -24,7 +24,7 @@ func affinity() (cpus []int) {
 	if unix.SchedGetaffinity(0, &set) != nil {
 		return nil
 	}
-	for cpu, n := 0, set.Count(); len(cpus) < n; cpu++ {
+	for cpu := 0; len(cpus) < set.Count(); cpu++ {
 		if set.IsSet(cpu) {
 			cpus = append(cpus, cpu)
 		}

@@ -355,8 +355,8 @@ func (s Store) Import(exported []byte) (*View, *Job, error) {
 func (v *View) Attempts(j *Job) ([]Attempt, error) {
 	latest := make([]Revision, j.Attempts) // the last revision that speaks of each
 	keep := func(r Revision) {
-		if r.Attempts > 0 && r.Attempts <= len(latest) && (latest[r.Attempts-1].Attempts == 0 || r.Number > latest[r.Attempts-1].Number) {
-			latest[r.Attempts-1] = r
+		if i := r.Attempts - 1; i >= 0 && i < len(latest) && r.Number >= latest[i].Number {
+			latest[i] = r
 		}
 	}
 	keep(j.Revision)

@@ -106,7 +106,9 @@ func tryAcquire(l *ledger.Ledger, ask ledger.Request) (*ledger.Lease, error) {
 }
 
 // wait stands in line, and returns for how long.
-func (r *runner) wait(ctx context.Context, l *ledger.Ledger, ask ledger.Request, inLine func()) (*ledger.Lease, time.Duration, error) {
+func (r *runner) wait(ctx context.Context, l *ledger.Ledger, ask ledger.Request, inLine func()) (
+	*ledger.Lease, time.Duration, error,
+) {
 	if r.Timeout != nil {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, *r.Timeout)
