@@ -61,8 +61,9 @@ or lost (berth was killed, or the machine restarted, while it ran).`,
 		return filter.check(cmd)
 	}
 	cmd.RunE = func(*cobra.Command, []string) error {
-		debug.SetGCPercent(400) // nearly all that it allocates is needed to the end
+		usual := debug.SetGCPercent(-1) // nearly all that reading allocates is needed to the end
 		store, err := a.openJobs()
+		debug.SetGCPercent(usual)
 		if err != nil {
 			return err
 		}

@@ -68,15 +68,22 @@ func bundleKeyOf(j *jobs.Job) bundleKey {
 }
 
 func (l *jobTable) addFolded(listed []*jobs.Job) {
-	bundles := map[bundleKey][]*jobs.Job{}
-	for _, j := range listed {
-		bundles[bundleKeyOf(j)] = append(bundles[bundleKeyOf(j)], j)
+	bundles := map[bundleKey]*[]*jobs.Job{}
+	bundleOf := make([]*[]*jobs.Job, len(listed))
+	for i, j := range listed {
+		key := bundleKeyOf(j)
+		bundleOf[i] = bundles[key]
+		if bundleOf[i] == nil {
+			bundleOf[i] = new([]*jobs.Job)
+			bundles[key] = bundleOf[i]
+		}
+		*bundleOf[i] = append(*bundleOf[i], j)
 	}
 	var single []*jobs.Job
 	var folded [][]*jobs.Job
 	over := 0
-	for _, j := range listed {
-		bundle := bundles[bundleKeyOf(j)]
+	for i, j := range listed {
+		bundle := *bundleOf[i]
 		switch {
 		case len(bundle) <= foldGroupAbove || (j.Group == "" && len(bundle) <= foldAlikeAbove):
 			single = append(single, j)

@@ -4,6 +4,7 @@ package text
 import (
 	"bytes"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -15,6 +16,9 @@ import (
 // Safe escapes whatever in s a terminal would act on instead of showing: control
 // and direction characters, and bytes that are not UTF-8.
 func Safe(s string) string {
+	if plainPrefix(s) == len(s) {
+		return s
+	}
 	var b strings.Builder
 	for i := 0; i < len(s); {
 		r, n := utf8.DecodeRuneInString(s[i:])
@@ -29,9 +33,21 @@ func Safe(s string) string {
 	return b.String()
 }
 
+// plainPrefix returns how many bytes at the start of s are printable ASCII.
+func plainPrefix(s string) int {
+	n := 0
+	for n < len(s) && ' ' <= s[n] && s[n] <= '~' {
+		n++
+	}
+	return n
+}
+
 // SafeJSON is [Safe] for encoded JSON, whose value it keeps. An encoder has already
 // escaped the controls below U+007F.
 func SafeJSON(encoded []byte) []byte {
+	if len(encoded) == 0 || slices.Max(encoded) < 0x7f {
+		return encoded
+	}
 	var safe []byte
 	for {
 		i := bytes.IndexFunc(encoded, func(r rune) bool { return r >= 0x7f && !unicode.IsGraphic(r) })
@@ -93,8 +109,8 @@ func Duration(d time.Duration) string {
 
 // Width returns the number of terminal columns that s takes.
 func Width(s string) int {
-	n := 0
-	for _, r := range s {
+	n := plainPrefix(s)
+	for _, r := range s[n:] {
 		n += runeWidth(r)
 	}
 	return n

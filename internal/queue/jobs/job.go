@@ -45,6 +45,7 @@ type Job struct {
 
 	stored  State  // what the journal says, which judge may overrule
 	unread  string // the line of a newer revision, between the two steps of a read
+	touched bool   // the present read has met it
 	changed bool   // this view's own change took effect
 }
 

@@ -71,14 +71,12 @@ func newReader(fields string) (c codec, kind string) {
 }
 
 func (c *codec) next() string {
-	end := strings.IndexByte(c.rest, '\t')
-	if end < 0 {
-		field := c.rest
-		c.rest = ""
-		return field
+	end := 0
+	for end < len(c.rest) && c.rest[end] != '\t' { // most fields are too short for IndexByte to pay
+		end++
 	}
 	field := c.rest[:end]
-	c.rest = c.rest[end+1:]
+	c.rest = c.rest[min(end+1, len(c.rest)):]
 	return field
 }
 
@@ -99,11 +97,15 @@ func number[T ~int | ~int64 | ~uint64](c *codec, value *T) {
 		c.written = strconv.AppendInt(append(c.written, '\t'), int64(*value), 10)
 		return
 	}
-	*value = 0
-	if field := c.next(); field != "" && field != "0" {
-		n, _ := strconv.ParseInt(field, 10, 64) // the checksum vouches for it
-		*value = T(n)
+	digits, negative := strings.CutPrefix(c.next(), "-")
+	var n int64
+	for _, digit := range []byte(digits) { // the checksum vouches for them
+		n = 10*n + int64(digit-'0')
 	}
+	if negative {
+		n = -n
+	}
+	*value = T(n)
 }
 
 func flag(c *codec, value *bool) {

@@ -11,7 +11,9 @@ const Keep = 30 * 24 * time.Hour
 
 const pruneEvery = 24 * time.Hour
 
-func (j *Job) hasExpired(now time.Time) bool { return j.State.Over() && now.Sub(j.At) > Keep }
+func (j *Job) hasExpired(now time.Time) bool { return j.endedBefore(now.Add(-Keep)) }
+
+func (j *Job) endedBefore(t time.Time) bool { return j.At.Before(t) && j.State.Over() }
 
 // Prune deletes what belongs to expired jobs. It looks at most once a day, and reads only
 // the days that are old enough to hold any. What it fails to delete is left for the next time.

@@ -68,6 +68,7 @@ func (v *View) rereadVersion1(j *Job) {
 	}
 	if r.State != j.stored {
 		v.replace(j, r)
+		v.index(j)
 	}
 }
 

@@ -82,8 +82,8 @@ func (v *View) Jobs() []*Job {
 		slices.SortStableFunc(v.order, func(a, b *Job) int { return a.Submitted.Compare(b.Submitted) })
 		v.sorted = true
 	}
-	now := time.Now()
-	return slices.DeleteFunc(slices.Clone(v.order), func(j *Job) bool { return j.hasExpired(now) })
+	expiry := time.Now().Add(-Keep)
+	return slices.DeleteFunc(slices.Clone(v.order), func(j *Job) bool { return j.endedBefore(expiry) })
 }
 
 // Unfinished returns the jobs that are not over, in no order.
@@ -142,8 +142,8 @@ func (s Store) journalsOf(days []string) ([]journal, error) {
 // then decodes only those.
 type reading struct {
 	*View
-	newer []*Job   // the jobs with an unread revision
-	early []string // revisions that came before their submission, which another file holds
+	touched []*Job   // the jobs that are new, or have an unread revision
+	early   []string // revisions that came before their submission, which another file holds
 }
 
 func (v *View) readJournals(journals []journal) error {
@@ -157,9 +157,13 @@ func (v *View) readJournals(journals []journal) error {
 	for _, fields := range r.early {
 		r.offer(fields)
 	}
-	for _, j := range r.newer {
-		v.replace(j, readRevision(j.unread, j.Submission))
+	for _, j := range r.touched {
+		if j.unread != "" {
+			v.replace(j, readRevision(j.unread, j.Submission))
+		}
+		v.index(j)
 		j.unread = ""
+		j.touched = false
 	}
 	return failure
 }
@@ -177,8 +181,17 @@ func (r *reading) take(line []byte, day string) {
 		}
 	case kind == submissionLine && r.only == nil:
 		for _, j := range readSubmission(&c, day) {
-			r.add(j)
+			if r.insert(j) {
+				r.touch(j)
+			}
 		}
+	}
+}
+
+func (r *reading) touch(j *Job) {
+	if !j.touched {
+		j.touched = true
+		r.touched = append(r.touched, j)
 	}
 }
 
@@ -194,9 +207,7 @@ func (r *reading) offer(fields string) (known bool) {
 	if h.number <= j.Number {
 		return true
 	}
-	if j.unread == "" {
-		r.newer = append(r.newer, j)
-	}
+	r.touch(j)
 	j.Number = h.number
 	j.unread = fields
 	if h.author == r.author {
@@ -206,30 +217,44 @@ func (r *reading) offer(fields string) (known bool) {
 }
 
 func (v *View) add(j *Job) {
+	if v.insert(j) {
+		v.index(j)
+	}
+}
+
+// insert reports whether the job is new. If so, the caller must index it.
+func (v *View) insert(j *Job) (isNew bool) {
 	if v.jobs[j.ID] != nil || v.lean.hasForgotten(j.ID) {
-		return // its line was read again
+		return false // its line was read again
 	}
 	v.jobs[j.ID] = j
-	v.users[j.Environment]++
+	v.countUser(j.Environment, 1)
 	if v.lean == nil {
 		v.order = append(v.order, j)
 		v.sorted = false
 	}
-	v.index(j)
+	return true
 }
 
+func (v *View) countUser(environment string, change int) {
+	if environment == "" {
+		return
+	}
+	v.users[environment] += change
+	if v.users[environment] == 0 {
+		delete(v.users, environment)
+		v.unused = append(v.unused, environment)
+	}
+}
+
+// replace gives a job a newer revision. The caller must then index it.
 func (v *View) replace(j *Job, r Revision) {
 	if r.Environment != j.Environment {
-		v.users[r.Environment]++
-		v.users[j.Environment]--
-		if v.users[j.Environment] == 0 && j.Environment != "" {
-			delete(v.users, j.Environment)
-			v.unused = append(v.unused, j.Environment)
-		}
+		v.countUser(r.Environment, 1)
+		v.countUser(j.Environment, -1)
 	}
 	j.Revision = r
 	j.stored = r.State
-	v.index(j)
 }
 
 func (v *View) index(j *Job) {

@@ -56,7 +56,7 @@ func (d *dispatcher) start(w *waiter, lease *ledger.Lease) {
 	if waited := time.Since(w.lane.waitingSince(j)); w.progress.hasSpoken() || waited > time.Second {
 		h.Waited = waited
 	}
-	wrapper.handOver(lease, h) // if it did not start, reap learns why
+	d.startFailed.Store(!wrapper.handOver(lease, h)) // reap then learns why
 	d.lastStart = time.Now()
 	d.lastLane = w.lane
 	d.maySpare = true

@@ -52,9 +52,10 @@ type dispatcher struct {
 
 	starter
 
-	bell     chan struct{}
-	asked    atomic.Bool // a command waits for an answer
-	stopping atomic.Bool
+	bell        chan struct{}
+	asked       atomic.Bool // a command waits for an answer
+	stopping    atomic.Bool
+	startFailed atomic.Bool // the latest wrapper did not start its command, and is about to end
 }
 
 // A groupLimit is the --max-running of the latest submission to a group that gave one.
@@ -107,6 +108,10 @@ func (d *dispatcher) listen() {
 				d.asked.Store(true)
 			case syscall.SIGINT, syscall.SIGTERM:
 				d.stopping.Store(true)
+			case syscall.SIGCHLD:
+				if !d.startFailed.Load() {
+					continue // it can be reaped later, and a hand-over may be under way
+				}
 			}
 			d.ringSelf()
 		}

@@ -9,8 +9,7 @@ import (
 
 // ShellWord returns word as it must be typed to a shell, and as is safe to print.
 func ShellWord(word string) string {
-	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,/:@%"
-	if word != "" && strings.Trim(word, plain) == "" {
+	if word != "" && !strings.ContainsFunc(word, needsQuotes) {
 		return word
 	}
 	if text.Safe(word) == word {
@@ -28,6 +27,12 @@ func ShellWord(word string) string {
 		}
 	}
 	return string(quoted) + "'"
+}
+
+func needsQuotes(r rune) bool {
+	isLetter := ('a' <= r && r <= 'z') || ('A' <= r && r <= 'Z')
+	isDigit := '0' <= r && r <= '9'
+	return !isLetter && !isDigit && !strings.ContainsRune("_-+=.,/:@%", r)
 }
 
 // ShellLine returns a command as it would be typed.

@@ -246,5 +246,7 @@ func TestKillsAndStopsInHostMemory(t *testing.T) {
 
 // A process that is stopped inside cudasim would stall all others, so here they are only killed.
 func TestKillsOnAGPU(t *testing.T) {
-	torment(t, newMachine(t, "24GiB"), "--mem 10GiB -- hog 9GiB "+forever+" 0.01", []syscall.Signal{syscall.SIGKILL})
+	m := newMachine(t, "24GiB")
+	m.sh("berth run --mem 1GiB -- true").exits(0) // so that no wrapper has a child that asks CUDA
+	torment(t, m, "--mem 10GiB -- hog 9GiB "+forever+" 0.01", []syscall.Signal{syscall.SIGKILL})
 }
