@@ -12,12 +12,13 @@ import (
 // askFlags adds to cmd the flags that ask for room. Once they have been parsed, the
 // function that it returns completes o.
 func askFlags(cmd *cobra.Command, o *run.Options) (read func() error) {
-	var mem, ram sizeValue
+	var mem claimValue
+	var ram sizeValue
 	var timeout, limit durationValue
 	gpus := gpuCount(1)
 	f := cmd.Flags()
 	f.SortFlags = false
-	f.Var(&mem, "mem", "memory to claim on each GPU, such as 20GiB (default: whole idle GPUs)")
+	f.Var(&mem, "mem", "memory to claim on each GPU, such as 20GiB, or auto for berth run (default: whole idle GPUs)")
 	f.Var(&mem, "gpu-mem", "the same as --mem")
 	f.Var(&ram, "ram", "host memory to claim with the GPUs, both or neither")
 	f.Var(&gpus, "gpus", "take `N` GPUs, all at once or none")
@@ -35,7 +36,11 @@ func askFlags(cmd *cobra.Command, o *run.Options) (read func() error) {
 		if *noWait && f.Changed("timeout") {
 			return errors.New("--no-wait gives up at once and --timeout after a while; drop one of them")
 		}
-		o.Mem = given(int64(mem), f.Changed("mem") || f.Changed("gpu-mem"))
+		if mem.auto && cmd.Name() != "run" {
+			return errors.New("--mem auto learns from a command's earlier runs, so it is for berth run; give a size")
+		}
+		o.MemAuto = mem.auto
+		o.Mem = given(int64(mem.sizeValue), !mem.auto && (f.Changed("mem") || f.Changed("gpu-mem")))
 		o.RAM = given(int64(ram), f.Changed("ram"))
 		o.Time = given(time.Duration(limit), f.Changed("time"))
 		o.GPUs = given(int(gpus), f.Changed("gpus"))

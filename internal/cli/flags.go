@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/berth/berth/internal/queue/run"
 	"github.com/berth/berth/internal/text/duration"
 	"github.com/berth/berth/internal/text/size"
 )
@@ -43,6 +44,21 @@ func (v *claimValue) Set(s string) error {
 		return nil
 	}
 	return v.sizeValue.Set(s)
+}
+
+// enforceValue is the flag --enforce.
+type enforceValue string
+
+func (v *enforceValue) Type() string   { return "MODE" }
+func (v *enforceValue) String() string { return string(*v) }
+
+func (v *enforceValue) Set(s string) error {
+	mode := strings.ToLower(strings.TrimSpace(s))
+	if mode != run.EnforceWatch && mode != run.EnforceDriver && mode != run.EnforceOff {
+		return errors.New("want watch, driver or off")
+	}
+	*v = enforceValue(mode)
+	return nil
 }
 
 // durationValue is a flag that takes a length of time.

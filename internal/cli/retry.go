@@ -33,8 +33,8 @@ taken only by its id.`,
 		jobs.Lost:      cmd.Flags().Bool("lost", false, "retry the jobs that were lost"),
 		jobs.Cancelled: cmd.Flags().Bool("cancelled", false, "retry the jobs that were cancelled"),
 	}
-	var mem sizeValue
-	cmd.Flags().Var(&mem, "mem", "claim this much on each GPU from now on")
+	var mem claimValue
+	cmd.Flags().Var(&mem, "mem", "claim this much on each GPU from now on, or auto")
 	asJSON := jsonFlag(cmd)
 	hasState := func() bool { return *wanted[jobs.Failed] || *wanted[jobs.Lost] || *wanted[jobs.Cancelled] }
 	cmd.Args = func(_ *cobra.Command, args []string) error { return selected.parse(args, hasState()) }
@@ -56,7 +56,7 @@ taken only by its id.`,
 		if len(selected.ids) == 0 {
 			chosen = a.withoutAttached(chosen)
 		}
-		queued, err := store.Retry(chosen, given(run.Mem{Bytes: int64(mem)}, cmd.Flags().Changed("mem")))
+		queued, err := store.Retry(chosen, given(run.Mem{Bytes: int64(mem.sizeValue), Auto: mem.auto}, cmd.Flags().Changed("mem")))
 		return errors.Join(err, a.reportChanged(queued, "retry", "queued again", err == nil, *asJSON))
 	}
 	return cmd

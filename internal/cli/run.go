@@ -23,6 +23,10 @@ job takes idle GPUs whole. With --devices cpu, or where there is no GPU, --mem c
 host memory. In a task of srun without --mem, berth only sets the rank variables and
 becomes the command.
 
+--mem auto sizes the claim from earlier runs. A job may grow past its claim into room that
+is promised to nobody, and is ended if it takes another job's. With --enforce driver it
+sees a card of the size of its claim instead.
+
 With --detach, berth prints the job's id and returns. --param and --from make a sweep
 of many jobs. They, --group and --max-running imply --detach. 'berth ls' shows them all.
 
@@ -47,6 +51,7 @@ berth's own errors, 126 if the command cannot be run and 127 if it is not found.
 	f.BoolVar(&o.Indices, "indices", true, "name the GPUs to the command by number; =false names them by UUID")
 	expandable := f.Bool("expandable-segments", false,
 		"turn PyTorch's expandable segments on, or off with =false (PyTorch 2.1 or later)")
+	f.Var((*enforceValue)(&o.Enforce), "enforce", "hold the job to its claim by watch (the default), driver or off")
 	f.BoolVar(&o.Cap, "cap", false, "hold PyTorch's allocator to the claim less 1 GiB (PyTorch 2.10 or later)")
 	f.IntVar(&o.Retries, "retries", 0, "after a failure, try again up to `N` times")
 	f.BoolVar(&o.Preemptible, "preemptible", false, "use any idle room, and be stopped and queued again when it is needed")

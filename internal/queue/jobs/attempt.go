@@ -22,10 +22,11 @@ const (
 type Outcome struct {
 	Devices        []string
 	Started, Ended time.Time
-	Claim          int64 // on each device, at the end; 0 for whole GPUs or no claim
-	Whole          bool  // it had its GPUs to itself
-	Peak           int64 // the most that it was seen to use on one device; 0 if unknown
-	Need           int64 // after it ran short of memory, the claim to try next; 0 for a whole GPU
-	Status         int   // as a shell gives it
+	Claim          int64         // on each device, at the end; 0 for whole GPUs or no claim
+	Whole          bool          // it had its GPUs to itself
+	Peak           int64         // the most that it was seen to use on one device; 0 if unknown
+	PeakAt         time.Duration // how long it took to reach that; only the history keeps it
+	Need           int64         // after it ran short of memory, the claim to try next; 0 for a whole GPU
+	Status         int           // as a shell gives it
 	Cause          Cause
 }

@@ -36,6 +36,7 @@ type Run struct {
 	Whole   bool          `json:"whole,omitempty"`
 	Host    bool          `json:"host,omitempty"` // it ran in host memory
 	Peak    int64         `json:"peak,omitempty"`
+	PeakAt  time.Duration `json:"peak_at,omitempty"`
 	Need    int64         `json:"need,omitempty"`
 	Cause   Cause         `json:"cause,omitempty"`
 }

@@ -64,11 +64,6 @@ const (
 
 // Find returns the out-of-memory error with which an output ends, if it does.
 func Find(output []byte) (Report, bool) {
-	text := strings.ToLower(string(output[max(0, len(output)-MaxOutput):]))
-	text = regexp.MustCompile("\x1b\\[[0-9;]*m").ReplaceAllString(text, "")
-	lines := strings.FieldsFunc(text, func(r rune) bool { return r == '\n' || r == '\r' })
-	lines = lines[max(0, len(lines)-lastLines):]
-
 	isHost := matcher(hostWords...)
 	isGPU := matcher(gpuWords...)
 	isSurvivable := matcher(survivable)
@@ -76,7 +71,7 @@ func Find(output []byte) (Report, bool) {
 	isConsequence := matcher(consequence)
 	isChained := matcher(chained)
 	otherError := false
-	for _, line := range slices.Backward(lines) {
+	for _, line := range slices.Backward(linesOf(output)) {
 		host := isHost(line)
 		switch {
 		case (host || isGPU(line)) && !isSurvivable(line):
@@ -91,6 +86,19 @@ func Find(output []byte) (Report, bool) {
 		}
 	}
 	return Report{}, false
+}
+
+// HasException reports whether the end of an output has any Python exception or Go panic.
+func HasException(output []byte) bool {
+	return slices.ContainsFunc(linesOf(output), matcher(exception))
+}
+
+// linesOf returns the last lines of an output, in lower case and without colours.
+func linesOf(output []byte) []string {
+	text := strings.ToLower(string(output[max(0, len(output)-MaxOutput):]))
+	text = regexp.MustCompile("\x1b\\[[0-9;]*m").ReplaceAllString(text, "")
+	lines := strings.FieldsFunc(text, func(r rune) bool { return r == '\n' || r == '\r' })
+	return lines[max(0, len(lines)-lastLines):]
 }
 
 // matcher compiles patterns only when a job has failed, so that no other command pays for it.

@@ -87,8 +87,9 @@ func (a *attached) awaitTurn(ctx context.Context) (grant, error) {
 		}
 	}
 	j := a.record.snapshot()
-	a.claim = a.asked.claimOf(j, func() []jobs.Run { return a.record.history(math.MaxInt) })
-	ask := a.asked.forLedger(ledger.Devices(a.choice.devices...), a.claim)
+	devices := ledger.Devices(a.choice.devices...)
+	a.claim = a.asked.claimOf(j, devices, func() []jobs.Run { return a.record.history(math.MaxInt) })
+	ask := a.asked.forLedger(devices, a.claim)
 	identify(&ask, j, a.record.history(policy.History))
 	g, err := a.acquire(ctx, a.choice, ask, a.store)
 	if err != nil && ctx.Err() == nil && ask.Bytes == 0 && !ask.Whole && !a.needsWrapper() {

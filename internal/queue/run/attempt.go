@@ -6,6 +6,7 @@ package run
 import (
 	"fmt"
 	"slices"
+	"sync"
 	"syscall"
 	"time"
 
@@ -14,8 +15,11 @@ import (
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/queue/child"
+	"github.com/berth/berth/internal/queue/childenv"
+	"github.com/berth/berth/internal/queue/cudalimit"
 	"github.com/berth/berth/internal/queue/jobs"
 	"github.com/berth/berth/internal/queue/ledger"
+	"github.com/berth/berth/internal/queue/sizing"
 	"github.com/berth/berth/internal/queue/torchenv"
 	"github.com/berth/berth/internal/system/proc"
 	"github.com/berth/berth/internal/text"
@@ -43,7 +47,7 @@ type result struct {
 	signal syscall.Signal
 }
 
-// run runs the command to its end and releases the lease. An error means that the
+// run runs the command to its end and gives up the lease. An error means that the
 // command did not start.
 func (a *attempt) run() (result, error) {
 	lease := a.grant.lease
@@ -52,57 +56,41 @@ func (a *attempt) run() (result, error) {
 	if err != nil {
 		return result{}, err
 	}
+	mode := a.enforcement()
+	limit, err := a.newLimit(mode, devices)
+	if err != nil {
+		return result{}, err
+	}
+	if limit != nil {
+		defer limit.Close()
+	}
+	if a.outputEnd == nil {
+		a.outputEnd = followStderr()
+	}
+	w := a.newWatch(mode, devices)
+	around := newSurroundings(lease, a.machine, a.warn)
+
 	var r result
 	r.Devices = backends.Names(devices)
-	r.Claim = a.claim.bytes
-	r.Whole = a.claim.bytes == 0 && a.grant.kind() != driver.CPU
-
 	// Said first, so that it comes before the command's own output.
 	a.say(startMessage(devices, a.grant.waited))
 	r.Started = time.Now()
-	process, err := a.start(a.environ(devices, largest, ledger.EnvLease+"="+lease.ID()))
+	process, err := a.start(a.environ(devices, largest, a.claimSettings(mode, limit)...))
 	if err != nil {
 		return result{}, err
 	}
 	a.onStart(process.PID, r.Devices)
-
-	w := &watch{names: r.Devices, claim: a.claim.bytes, warn: a.warn}
-	ended := make(chan struct{})
-	watched := make(chan struct{})
-	go func() {
-		defer close(watched)
-		w.run(lease.Used, ended)
-	}()
-	stopped := make(chan jobs.Cause, 1)
-	command := proc.Identify(process.PID)
-	go func() { stopped <- a.stopOnRequest(command, ended) }()
-	finishRecheck := recheckDriver(devices, func(err error) {
-		a.warn(err.Error())
-		_, _ = child.Terminate(child.Target{Owner: proc.Self(), Child: command}, nil, Grace)
-	})
-
-	r.Status, r.signal = process.Wait()
-	if finishRecheck() != nil {
-		r.Status, r.signal = StatusFailed, 0
-	}
-	close(ended)
-	r.Cause = <-stopped
-	lease.Release()
+	e := a.wait(process, w, around, devices)
 	r.Ended = time.Now()
-	<-watched
 
-	if w.peaks != nil {
-		r.Peak = slices.Max(w.peaks)
+	if e.status != 0 && e.over == nil {
+		e.intruders, e.kernelKilled = around.atFailure()
 	}
-	if r.Cause == "" {
-		r.Cause = plainCause(r)
-	}
-	var extra int64
-	if a.Cap && a.grant.kind() == driver.CUDA {
-		extra = torchenv.ContextBytes // the cap sets that much aside, whatever the context took
-	}
-	a.say(endMessage(r) + "; " + w.summary(largest-devices[0].Info().Reserved, extra))
-	return r, nil
+	leftovers := process.Leftovers()
+	a.giveUpLease(leftovers)
+	e.leftovers = len(leftovers) > 0
+	a.addEvidence(e, w, limit)
+	return a.conclude(r, e, w), nil
 }
 
 // grantedDevices returns the lease's devices, and the size of the largest.
@@ -119,17 +107,156 @@ func (a *attempt) grantedDevices() (devices []driver.Device, largest int64, err 
 	return devices, largest, nil
 }
 
-// stopOnRequest ends the command if a cause arrives before it has ended, and returns that cause.
-func (a *attempt) stopOnRequest(command proc.ID, ended <-chan struct{}) jobs.Cause {
-	select {
-	case <-ended:
-		return ""
-	case cause := <-a.stops:
-		if _, err := child.Terminate(child.Target{Owner: proc.Self(), Child: command}, nil, Grace); err != nil {
-			a.warn(err.Error())
-		}
-		return cause
+// claimSettings returns the assignments that tell the command of its claim.
+func (a *attempt) claimSettings(mode string, limit *cudalimit.Limit) []string {
+	assignments := append(a.limitSettings(limit), ledger.EnvLease+"="+a.grant.lease.ID())
+	shares := a.claim.bytes > 0 && mode != EnforceOff
+	if a.grant.kind() != driver.CPU && (shares || a.MemAuto) {
+		assignments = append(assignments, childenv.GrowOnDemand(a.allotted.Env)...)
 	}
+	return assignments
+}
+
+func (a *attempt) newWatch(mode string, devices []driver.Device) *watch {
+	w := &watch{
+		lease: a.grant.lease, devices: len(devices), claim: a.claim.bytes,
+		enforce: mode != EnforceOff, auto: a.MemAuto, trim: a.claim.trim,
+		busy: func() bool { return false }, say: a.say, warn: a.warn, onSettled: a.onSettled,
+		settler: sizing.Settler{After: a.claim.trim.After, Host: a.grant.kind() == driver.CPU},
+		passed:  map[string]bool{},
+	}
+	// Under the driver's limit, only an attempt that has none yet can be given another size.
+	w.trim.Allowed = w.trim.Allowed && (mode != EnforceDriver || a.claim.bytes == 0 || a.grant.kind() != driver.CUDA)
+	if sensor, ok := devices[0].(driver.Sensor); ok && a.MemAuto && a.claim.bytes == 0 {
+		w.busy = func() bool { return sensor.Sense().Load > 0 } // on a whole GPU, the load is the job's
+	}
+	return w
+}
+
+// start starts the command with a descriptor that keeps the lease alive should
+// this process be killed.
+func (a *attempt) start(env []string) (*child.Process, error) {
+	f, err := a.grant.lease.File()
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	// The first free number from ChildFD on, since the caller may use that one.
+	fd, err := unix.FcntlInt(f.Fd(), unix.F_DUPFD, ledger.ChildFD)
+	if err != nil { // under a low ulimit -n
+		fd, err = unix.FcntlInt(f.Fd(), unix.F_DUPFD, 10)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cannot pass the lease to the command: %w; raise ulimit -n", err)
+	}
+	defer unix.Close(fd)
+	// Should this process be killed before it can record the pid, others then look for the command.
+	if err := a.grant.lease.Starting(); err != nil {
+		a.warn(err.Error())
+	}
+	process, err := a.relay.Start(a.command, env)
+	if err != nil {
+		return nil, err
+	}
+	if err := a.grant.lease.SetChild(process.PID); err != nil {
+		a.warn(err.Error())
+	}
+	return process, nil
+}
+
+// wait watches the command until it has ended, and ends it if it must.
+func (a *attempt) wait(process *child.Process, w *watch, around *surroundings, devices []driver.Device) *evidence {
+	e := &evidence{}
+	ended := make(chan struct{})
+	var helpers sync.WaitGroup
+	helpers.Go(func() {
+		e.over = w.run(ended)
+		if e.over != nil {
+			a.terminate(process, 0) // its victim may allocate at any moment
+		}
+	})
+	helpers.Go(func() {
+		select {
+		case <-ended:
+		case e.stopped = <-a.stops:
+			a.terminate(process, Grace)
+		}
+	})
+	go around.run(ended)
+	finishRecheck := recheckDriver(devices, func(err error) {
+		a.warn(err.Error())
+		a.terminate(process, Grace)
+	})
+	e.status, e.signal = process.Wait()
+	if finishRecheck() != nil {
+		e.status, e.signal = StatusFailed, 0
+	}
+	close(ended)
+	helpers.Wait()
+	if e.status == 0 { // it finished before it could be ended
+		e.over = nil
+	}
+	return e
+}
+
+func (a *attempt) terminate(process *child.Process, grace time.Duration) {
+	if _, err := child.Terminate(child.Target{Owner: proc.Self(), Child: process.ID}, nil, grace); err != nil {
+		a.warn(err.Error())
+	}
+}
+
+// giveUpLease ends the lease, or leaves it to the processes that the command left behind.
+func (a *attempt) giveUpLease(leftovers []proc.Info) {
+	lease := a.grant.lease
+	if len(leftovers) == 0 {
+		lease.Release()
+		return
+	}
+	var pids []int
+	for _, p := range leftovers {
+		pids = append(pids, p.PID)
+	}
+	claims := a.claim.bytes > 0 || a.grant.kind() != driver.CPU
+	a.warn(leftoverWords(leftovers, claims, lease.ID()))
+	if err := lease.LeaveBehind(pids); err != nil {
+		a.warn(err.Error())
+	}
+}
+
+// addEvidence adds what was asked for and what the watch saw.
+func (a *attempt) addEvidence(e *evidence, w *watch, limit *cudalimit.Limit) {
+	e.onHost = a.grant.kind() == driver.CPU
+	e.auto = a.MemAuto
+	e.asked, e.claim = a.claim.bytes, w.claim
+	e.most = a.largestClaim(ledger.Devices(a.grant.devices...))
+	if a.Cap && a.grant.kind() == driver.CUDA {
+		e.unseen = torchenv.ContextBytes // the cap sets that much aside, whatever the context took
+	}
+	e.sampled, e.unknown, e.peak = w.sampled, w.unknown, w.settler.Peak
+	if w.devices > 1 {
+		e.peakDevice = w.peakDevice
+	}
+	if e.status != 0 {
+		e.output = a.outputEnd()
+	}
+	if limit != nil {
+		e.refused = limit.Wanted()
+	}
+}
+
+// conclude says how the attempt ended, and completes its result.
+func (a *attempt) conclude(r result, e *evidence, w *watch) result {
+	v := e.judge()
+	r.Status, r.signal = e.status, e.signal
+	r.Cause, r.Need = v.cause, v.need
+	r.Peak, r.PeakAt = e.peak, w.settler.PeakAt
+	r.Claim = e.claim
+	r.Whole = e.claim == 0 && !e.onHost
+	for _, warning := range v.warnings {
+		a.warn(warning)
+	}
+	a.say(endMessage(r) + "; " + v.summary)
+	return r
 }
 
 func plainCause(r result) jobs.Cause {
@@ -159,31 +286,4 @@ func endMessage(r result) string {
 		message += " (" + child.SignalName(r.signal) + ")"
 	}
 	return message + " after " + text.Duration(r.Ended.Sub(r.Started))
-}
-
-// start starts the command with a descriptor that keeps the lease alive should
-// this process be killed.
-func (a *attempt) start(env []string) (*child.Process, error) {
-	f, err := a.grant.lease.File()
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	// The first free number from ChildFD on, since the caller may use that one.
-	fd, err := unix.FcntlInt(f.Fd(), unix.F_DUPFD, ledger.ChildFD)
-	if err != nil { // under a low ulimit -n
-		fd, err = unix.FcntlInt(f.Fd(), unix.F_DUPFD, 10)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("cannot pass the lease to the command: %w; raise ulimit -n", err)
-	}
-	defer unix.Close(fd)
-	process, err := a.relay.Start(a.command, env)
-	if err != nil {
-		return nil, err
-	}
-	if err := a.grant.lease.SetChild(process.PID); err != nil {
-		a.warn(err.Error())
-	}
-	return process, nil
 }

@@ -101,7 +101,7 @@ func (d *dispatcher) waiterFor(p pick, old *waiter, histories map[string][]jobs.
 	}
 	key := j.CommandKey()
 	w = &waiter{job: j, revision: j.Number, lane: p.lane, sizedBy: d.store.HistorySize(key)}
-	w.claim = asked.claimOf(j, func() []jobs.Run {
+	w.claim = asked.claimOf(j, p.lane.devices, func() []jobs.Run {
 		if histories[key] == nil {
 			histories[key] = d.store.History(key)
 		}

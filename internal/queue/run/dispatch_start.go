@@ -52,7 +52,7 @@ func (d *dispatcher) start(w *waiter, lease *ledger.Lease) {
 	}
 	d.starting[j.ID] = &pendingStart{wrapper.pid, wrapper.revision}
 	d.file(j)
-	h := handover{Claim: w.claim.bytes, Why: w.claim.why}
+	h := handover{Claim: w.claim.bytes, Why: w.claim.why, Trim: w.claim.trim}
 	if waited := time.Since(w.lane.waitingSince(j)); w.progress.hasSpoken() || waited > time.Second {
 		h.Waited = waited
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/queue/childenv"
+	"github.com/berth/berth/internal/queue/cudalimit"
 	"github.com/berth/berth/internal/queue/torchenv"
 )
 
@@ -33,7 +34,9 @@ func (r *runner) environ(devices []driver.Device, total int64, more ...string) [
 	if devices[0].Info().Kind != driver.CUDA {
 		gpus, total = 0, 0
 	}
-	return childenv.Environ(r.allotted, slices.Concat(
+	job := *r.allotted
+	job.Env = cudalimit.Without(job.Env) // an enclosing job's limit is for that job's claim
+	return childenv.Environ(&job, slices.Concat(
 		childenv.Vars(r.allotted, r.Args, gpus),
 		backends.Visibility(r.machine, devices, r.Indices),
 		r.torchSettings(capBase(devices, total)),

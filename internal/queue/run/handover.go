@@ -21,6 +21,7 @@ import (
 	"github.com/berth/berth/internal/queue/detach"
 	"github.com/berth/berth/internal/queue/jobs"
 	"github.com/berth/berth/internal/queue/ledger"
+	"github.com/berth/berth/internal/queue/sizing"
 )
 
 // The hidden subcommands by which berth starts itself.
@@ -44,6 +45,7 @@ const wrapperPatience = 10 * time.Second
 type handover struct {
 	Claim  int64
 	Why    string
+	Trim   sizing.Trim
 	Waited time.Duration
 }
 

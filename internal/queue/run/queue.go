@@ -38,7 +38,7 @@ func (r *runner) chooseDevices() (choice, error) {
 func (r *runner) vet(c choice) error {
 	if c.noGPU != nil {
 		outcome := "the job runs on the CPU"
-		if r.Mem != nil {
+		if r.Mem != nil || r.MemAuto {
 			outcome = "--mem claims host memory"
 		}
 		r.warn(fmt.Sprintf("no GPU, so %s: %v; add --devices cpu if you meant that", outcome, c.noGPU))
@@ -55,7 +55,7 @@ func (r *runner) vet(c choice) error {
 		return fmt.Errorf("need %s, which can never fit: the limit on host memory is %s (%s); ask for less",
 			size.Format(onHost), size.FormatBelow(limit.Amount, onHost), limit.From)
 	}
-	return nil
+	return r.checkEnforce(c)
 }
 
 // countRAMAsMem is for a job with no GPU, whose --mem and --ram are both host memory.

@@ -120,6 +120,7 @@ func (rec *recorder) remember(outcome jobs.Outcome, onHost bool) {
 	}
 	if !run.Running {
 		run.Took = outcome.Ended.Sub(outcome.Started)
+		run.PeakAt = outcome.PeakAt
 	}
 	_ = rec.store.Remember(j.CommandKey(), run) // it serves only guesses
 }

@@ -140,14 +140,6 @@ func identify(ask *ledger.Request, j *jobs.Job, latest []jobs.Run) {
 	ask.Estimate = policy.Learn(runs)
 }
 
-// claimOf returns what a job's next attempt asks for.
-func (req *request) claimOf(j *jobs.Job, history func() []jobs.Run) claim {
-	if j.Raised {
-		return claim{bytes: j.Claim}
-	}
-	return req.firstClaim(j.Args, sweepOf(j), history)
-}
-
 // limitTime applies the administrator's default and longest times.
 func (o *Options) limitTime() error {
 	admin, err := settings.Load()

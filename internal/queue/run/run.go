@@ -63,6 +63,7 @@ type exit struct {
 // Main does what the options ask, reports any error, and returns the exit status.
 // It may instead replace this process, or end it by the signal that ended the job.
 func Main(o *Options, out Output) int {
+	allotment.ShowGPUsAgain()
 	r := &runner{Options: o, Output: out, machine: backends.Real()}
 	end, err := r.run()
 	if err != nil {

@@ -214,8 +214,9 @@ func (s *submitter) tryForLease() (*ledger.Lease, error) {
 	}
 	j := s.jobs[0]
 	j.Submission = &s.submission
-	s.claim = s.asked.claimOf(j, func() []jobs.Run { return s.store.History(j.CommandKey()) })
-	ask := s.asked.forLedger(ledger.Devices(s.choice.devices...), s.claim)
+	devices := ledger.Devices(s.choice.devices...)
+	s.claim = s.asked.claimOf(j, devices, func() []jobs.Run { return s.store.History(j.CommandKey()) })
+	ask := s.asked.forLedger(devices, s.claim)
 	identify(&ask, j, s.store.LatestRuns(j.CommandKey(), policy.History))
 	lease, err := tryAcquire(s.ledger, ask)
 	if errors.Is(err, ledger.ErrBusy) && !s.noWait() {
@@ -265,7 +266,7 @@ func (s *submitter) setGoing(view *jobs.View, lease *ledger.Lease) {
 		w, err := startWrapper(view, first)
 		if err != nil {
 			lease.Release()
-		} else if w.handOver(lease, handover{Claim: s.claim.bytes, Why: s.claim.why}) {
+		} else if w.handOver(lease, handover{Claim: s.claim.bytes, Why: s.claim.why, Trim: s.claim.trim}) {
 			return
 		}
 	}

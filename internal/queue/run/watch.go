@@ -1,99 +1,153 @@
 package run
 
+// While a command runs, its wrapper samples its memory. A job that passes its claim has the
+// claim raised, if that room is promised to nobody; otherwise it must end. The ledger decides
+// which, from figures that are certain. The same samples give the job's peak, and say when that
+// has settled, so that --mem auto can give back what the job does not need.
+
 import (
+	"errors"
 	"fmt"
-	"slices"
 	"time"
 
+	"github.com/berth/berth/internal/queue/ledger"
+	"github.com/berth/berth/internal/queue/sizing"
 	"github.com/berth/berth/internal/text/size"
 )
 
-// Sampling starts fast, for short jobs, and slows down. It never takes more than
-// a hundredth of the time, however many pages a job has.
+// Sampling starts fast, for short jobs, and slows down. A job that may have to be ended, or whose
+// peak others wait for, is sampled ten times as often as any other.
 const (
-	firstSample = 10 * time.Millisecond
-	lastSample  = 500 * time.Millisecond
-	sampleShare = 100
-	longestGap  = 10 * time.Second
+	firstPause   = 10 * time.Millisecond
+	closePause   = 50 * time.Millisecond
+	relaxedPause = 500 * time.Millisecond
 )
 
 // A watch follows a job's memory on each of its devices.
 type watch struct {
-	names []string
-	claim int64 // on each, or 0
-	warn  func(string)
+	lease   *ledger.Lease
+	devices int  // how many of the lease's samples are of its devices; one more is that of --ram
+	enforce bool // the claim grows with the job, or the job is ended
+	auto    bool // berth chose the claim
+	trim    sizing.Trim
 
-	peaks   []int64
-	unknown bool // the last sample could not tell the job's memory from that of others
+	busy      func() bool // whether the job is known to be computing
+	say, warn func(string)
+	onSettled func(peak int64)
+
+	// What it has seen, to be read once run has returned.
+	settler    sizing.Settler
+	peakDevice string
+	claim      int64 // as it stands now; 0 for whole GPUs or no claim
+	sampled    bool
+	unknown    bool // the last sample could not tell the job's memory from that of others
+
+	passed map[string]bool // the devices on which the job has passed its claim
 }
 
-// run samples until stop is closed.
-func (w *watch) run(sample func() []int64, stop <-chan struct{}) {
-	timer := time.NewTimer(firstSample)
+// run samples until stop is closed, or until the job must end, and then says why.
+func (w *watch) run(stop <-chan struct{}) *ledger.OverClaimError {
+	started := time.Now()
+	timer := time.NewTimer(firstPause)
 	defer timer.Stop()
-	for pause := firstSample; ; {
+	for pause := firstPause; ; {
 		select {
 		case <-stop:
-			return
+			return nil
 		case <-timer.C:
 		}
-		start := time.Now()
-		w.add(sample())
-		pause = min(pause*3/2, lastSample)
-		timer.Reset(min(max(pause, sampleShare*time.Since(start)), pause*(longestGap/lastSample)))
-	}
-}
-
-// add takes a sample, in which a negative figure is unknown.
-func (w *watch) add(used []int64) {
-	if w.peaks == nil {
-		w.peaks = make([]int64, len(used))
-	}
-	w.unknown = slices.Min(used) < 0
-	for i, n := range used {
-		if w.claim > 0 && n > w.claim && w.peaks[i] <= w.claim {
-			w.warn(fmt.Sprintf("warning: the job uses %s on %s, %s more than its claim of %s; it or another job may run out of memory",
-				size.Format(n), w.names[i], size.Format(n-w.claim), size.Format(w.claim)))
+		began := time.Now()
+		samples := w.lease.Sample()
+		if over := w.add(began.Sub(started), samples); over != nil {
+			return over
 		}
-		w.peaks[i] = max(w.peaks[i], n)
+		closely := w.enforce || (w.auto && !w.settler.Settled())
+		pause = min(pause*3/2, relaxedPause)
+		if closely {
+			pause = min(pause, closePause)
+		}
+		timer.Reset(max(pause, restAfter(time.Since(began), closely)))
 	}
 }
 
-// summary words the peak and the claim to make next time. A claim must stay
-// under limit, and hold extra bytes beyond what was seen.
-func (w *watch) summary(limit, extra int64) string {
-	if w.peaks == nil {
-		return "too short to sample its memory"
-	}
-	peak := slices.Max(w.peaks)
+// restAfter bounds the share of a core that sampling takes, which grows with a job's pages in
+// host memory. A sample that was only slowed by a busy machine must not put the next one off.
+func restAfter(cost time.Duration, closely bool) time.Duration {
 	switch {
-	case peak == 0 && w.unknown:
-		return "no memory was seen to be its own"
-	case peak == 0:
-		return "no memory in use when sampled"
+	case !closely:
+		return min(100*cost, 10*time.Second)
+	case cost < 2*closePause:
+		return cost
 	}
-	s := "sampled peak " + size.Format(peak)
-	if w.claim > 0 {
-		s += " of " + size.Format(w.claim)
-	}
-	if len(w.names) > 1 {
-		s += " on " + w.names[slices.Index(w.peaks, peak)]
-	}
-	if next, flag := suggest(peak + extra); next < limit {
-		return s + "; next time try --mem " + flag
-	}
-	return s + ", which is nearly all of the device"
+	return min(5*cost, 10*time.Second)
 }
 
-// suggest returns a tenth more than peak, rounded up to a figure that is easy to type.
-func suggest(peak int64) (n int64, flag string) {
-	n = peak + peak/10
-	step := int64(size.GiB)
-	for step > size.MiB && step > n/4 {
-		step /= 4
+// add takes the samples of one moment, so long after the start.
+func (w *watch) add(at time.Duration, samples []ledger.Sample) *ledger.OverClaimError {
+	w.sampled = true
+	w.unknown = false
+	var most int64
+	for _, s := range samples[:w.devices] {
+		w.unknown = w.unknown || s.Used < 0
+		if s.Used > max(most, w.settler.Peak) {
+			w.peakDevice = s.Device.Name
+		}
+		most = max(most, s.Used)
+		if w.claim > 0 && !s.Whole {
+			w.claim = max(w.claim, s.Claim)
+		}
 	}
-	if n = (n + step - 1) / step * step; n%size.GiB == 0 {
-		return n, fmt.Sprintf("%dGiB", n/size.GiB)
+	settled := w.settler.Add(at, most, !w.settler.Settled() && w.busy())
+	for i, s := range samples {
+		if s.Whole || s.Claim == 0 || s.Used <= s.Claim {
+			continue
+		}
+		if over := w.passClaim(s, i < w.devices); over != nil {
+			return over
+		}
 	}
-	return n, fmt.Sprintf("%dMiB", n/size.MiB)
+	if settled {
+		w.onSettled(w.settler.Peak)
+		w.trimClaim()
+	}
+	return nil
+}
+
+// passClaim deals with a use beyond the claim, which is that of --mem or else of --ram.
+func (w *watch) passClaim(s ledger.Sample, ofMem bool) *ledger.OverClaimError {
+	outcome := "it or another job may run short of memory"
+	if w.enforce {
+		err := w.lease.Grow(s.Device.UUID, s.Used)
+		if over, must := errors.AsType[*ledger.OverClaimError](err); must {
+			return over
+		}
+		if err != nil { // the next sample tries again
+			return nil
+		}
+		outcome = "the claim grows while there is room that is promised to nobody"
+	}
+	if w.passed[s.Device.UUID] {
+		return nil
+	}
+	w.passed[s.Device.UUID] = true
+	message := fmt.Sprintf("the job uses %s on %s, %s more than its claim of %s; %s",
+		size.Format(s.Used), s.Device.Name, size.Format(s.Used-s.Claim), size.Format(s.Claim), outcome)
+	if w.auto && w.enforce && ofMem {
+		w.say(message)
+	} else {
+		w.warn("warning: " + message)
+	}
+	return nil
+}
+
+// trimClaim fits the claim to a peak that has settled. After the job has grown, that may be a
+// rise, which the ledger grants only if there is room.
+func (w *watch) trimClaim() {
+	fitted := sizing.WithMargin(max(w.settler.Peak, w.trim.Floor))
+	closeEnough := w.claim >= fitted && w.claim <= fitted+fitted/20
+	if !w.trim.Allowed || closeEnough || w.lease.Resize(fitted) != nil {
+		return
+	}
+	w.say(fmt.Sprintf("the peak has settled at %s, so the claim is now %s", size.Format(w.settler.Peak), size.Format(fitted)))
+	w.claim = fitted
 }

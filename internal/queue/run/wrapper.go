@@ -69,7 +69,7 @@ func Wrap(storeDir string) error {
 	if err := detach.WriteTo(os.NewFile(logInputFile, "log")); err != nil {
 		return err
 	}
-	w.claim = claim{bytes: given.Claim, why: given.Why}
+	w.claim = claim{bytes: given.Claim, why: given.Why, trim: given.Trim}
 	g, err := w.adopt(given.lease)
 	if err != nil {
 		return w.refuse(g, err)

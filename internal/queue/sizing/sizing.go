@@ -38,9 +38,10 @@ const (
 
 // A Choice is the claim for a job.
 type Choice struct {
-	Bytes int64 // 0 for a whole GPU
-	Why   string
-	Trim  Trim
+	Bytes  int64 // 0 for a whole GPU
+	Why    string
+	Unseen bool // nothing like it has been measured
+	Trim   Trim
 }
 
 // A Trim says whether a job may lower its claim once its peak has settled.
@@ -98,7 +99,7 @@ func fromSimilarCommands(args []string, sweep string, runs []Run) Choice {
 	}
 	if len(runs) == 0 {
 		// Alone, it keeps its GPU. In a sweep, the others are waiting for the room.
-		return Choice{Why: "no run of this command has been measured yet", Trim: Trim{Allowed: sweep != ""}}
+		return Choice{Why: "no run of this command has been measured yet", Unseen: true, Trim: Trim{Allowed: sweep != ""}}
 	}
 	runs = latest(runs, allRuns)
 	peak := predict(args, runs)

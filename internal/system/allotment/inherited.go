@@ -131,9 +131,24 @@ func isForOneTask(name string) bool {
 // where GPU drivers and child processes would find it.
 func ForgetOtherTask() {
 	clean, undone := Env(os.Environ()).undoForOtherTask()
-	for _, name := range undone {
+	clean.apply(undone...)
+}
+
+// ShowGPUsAgain is for a berth run inside a job that was given no GPU, and from which berth
+// therefore hid them all. It puts this process's CUDA_VISIBLE_DEVICES back as the user had it.
+func ShowGPUsAgain() {
+	const name = "CUDA_VISIBLE_DEVICES"
+	e := Env(os.Environ())
+	if note := e.note(); note.Has(name) && note.Get(name) == "" && e.stillHas(name, note) {
+		e.restore(name, note).apply(name)
+	}
+}
+
+// apply makes the named variables of this process as they are in e.
+func (e Env) apply(names ...string) {
+	for _, name := range names {
 		// Both fail only for a name that no environment can have.
-		if value, isSet := clean.Lookup(name); isSet {
+		if value, isSet := e.Lookup(name); isSet {
 			_ = os.Setenv(name, value)
 		} else {
 			_ = os.Unsetenv(name)
