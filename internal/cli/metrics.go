@@ -21,7 +21,8 @@ this machine alone. With --json it prints what berth top --json does.`,
   berth metrics --listen 0.0.0.0:9400`,
 		Args: cobra.NoArgs,
 	}
-	asJSON, headroom := jsonFlag(cmd), headroomFlag(cmd)
+	asJSON := jsonFlag(cmd)
+	headroom := headroomFlag(cmd)
 	listen := cmd.Flags().String("listen", "", "serve on this `ADDRESS`: PORT for loopback, or HOST:PORT")
 	cmd.RunE = func(*cobra.Command, []string) error {
 		if *asJSON && cmd.Flags().Changed("listen") {

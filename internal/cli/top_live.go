@@ -12,15 +12,15 @@ import (
 
 // liveTop is the bubbletea model of berth top. Its messages are snapshots and errors.
 type liveTop struct {
-	monitor  *monitor.Monitor
+	look     func() (monitor.Snapshot, error)
 	screen   *monitor.Screen
 	interval time.Duration
 	err      error
 }
 
 // watch keeps the screen up to date until the user quits.
-func watch(m *monitor.Monitor, screen *monitor.Screen, interval time.Duration) error {
-	live := &liveTop{monitor: m, screen: screen, interval: interval}
+func watch(look func() (monitor.Snapshot, error), screen *monitor.Screen, interval time.Duration) error {
+	live := &liveTop{look: look, screen: screen, interval: interval}
 	if _, err := tea.NewProgram(live, tea.WithFPS(15)).Run(); err != nil && !errors.Is(err, tea.ErrInterrupted) {
 		return err
 	}
@@ -31,7 +31,7 @@ func watch(m *monitor.Monitor, screen *monitor.Screen, interval time.Duration) e
 // work while a driver hangs.
 func (l *liveTop) Init() tea.Cmd {
 	return tea.Tick(l.interval, func(time.Time) tea.Msg {
-		s, err := l.monitor.Snapshot()
+		s, err := l.look()
 		if err != nil {
 			return err
 		}
@@ -48,7 +48,8 @@ func (l *liveTop) Update(msg tea.Msg) (tea.Model, tea.Cmd) {
 		l.err = msg
 		return l, tea.Quit
 	case tea.WindowSizeMsg:
-		l.screen.Width, l.screen.Height = max(msg.Width, 1), msg.Height
+		l.screen.Width = max(msg.Width, 1)
+		l.screen.Height = msg.Height
 	case tea.KeyPressMsg:
 		return l, l.press(msg.String())
 	}

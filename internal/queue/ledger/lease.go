@@ -31,6 +31,7 @@ type Lease struct {
 	shadow       shadow
 	timer        *time.Timer
 	released     bool
+	activityRead Instant
 	meter        meter
 	wasCancelled bool // as of its end
 }

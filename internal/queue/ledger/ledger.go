@@ -20,7 +20,7 @@
 //	scan, owners, tally, idle        who holds how much of each device
 //	plan, nested, status             a scan put to the policy, and its answer in words
 //	request, queue, look, grant, sleep   from a request to a lease
-//	lease, watch                     what a holder can do and learn
+//	lease, watch, activity                     what a holder can do and learn
 //	account, gate                    for programs that allocate for themselves
 //	survey, check                    for berth top and berth doctor
 package ledger

@@ -76,6 +76,7 @@ type record struct {
 	Arrived Instant `json:"arrived,omitempty"`
 	Started Instant `json:"started,omitempty"`
 	Charged Instant `json:"charged,omitempty"` // up to when its time is in its user's usage file; 0 if it costs nothing
+	Idle    Instant `json:"idle,omitempty"`    // since when its GPUs have done no work for it
 	Left    Instant `json:"left,omitempty"`    // when its command ended and left Others behind
 
 	Command     uint16          `json:"command,omitempty"` // a hash, too short to give the command away

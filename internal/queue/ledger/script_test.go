@@ -175,7 +175,7 @@ func (s *script) do(words []string) {
 	case "when":
 		for _, j := range survey(s.t, s.l, s.devices).Jobs {
 			if j.State == Waiting && !j.Status.Start.IsZero() {
-				fmt.Fprintf(&s.out, "  %s in %s, guess=%v\n", j.ID, About(j.Status.Start.Sub(s.clock)), j.Status.Guess)
+				fmt.Fprintf(&s.out, "  %s in %s, guess=%v\n", j.ID, about(j.Status.Start.Sub(s.clock)), j.Status.Guess)
 			}
 		}
 	case "pass":

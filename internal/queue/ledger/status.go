@@ -44,17 +44,22 @@ type Status struct {
 // String gives "1st in line: need 20.0 GiB, best is 11.0 GiB on cuda:1; should start in about 40m".
 func (s Status) String() string {
 	line := Ordinal(s.Place) + " in line: " + s.Reason
-	switch {
-	case s.Start.IsZero():
+	if s.Start.IsZero() {
 		return line
-	case s.Guess:
-		return line + "; at a guess, starts in " + About(time.Until(s.Start))
 	}
-	return line + "; should start in " + About(time.Until(s.Start))
+	return line + "; " + Prediction(time.Until(s.Start), s.Guess)
 }
 
-// About rounds a predicted time to what a prediction is worth, as in "about 40m".
-func About(d time.Duration) string {
+// Prediction words the time until a start, as in "should start in about 40m".
+func Prediction(d time.Duration, guess bool) string {
+	if guess {
+		return "at a guess, starts in " + about(d)
+	}
+	return "should start in " + about(d)
+}
+
+// about rounds a time to what a prediction is worth.
+func about(d time.Duration) string {
 	switch {
 	case d < time.Minute:
 		return "under a minute"

@@ -55,13 +55,15 @@ type Job struct {
 	Others       []proc.ID // more of its processes, such as those that the command left behind
 	Dispatched   bool      // Owner is a dispatcher, which serves other jobs too
 	ForPID       bool      // it was asked for with Request.PID
-	LeftBehind   bool      // its command has ended, and Others keep the claim
+	Source       Source
+	LeftBehind   bool // its command has ended, and Others keep the claim
 
 	Among     []string // the UUIDs that it chose or chooses from
 	Count     int      // devices asked for
 	Asked     int64    // on each; 0 if it wants them whole
 	Claim     int64    // on each, now; 0 for a waiter that wants them whole
 	Whole     bool
+	Exclusive bool  // it holds its devices whole, whatever it asked for
 	HostBytes int64 // beside those
 	Uses      []Use // on each device that it was given or uses
 
@@ -70,11 +72,12 @@ type Job struct {
 	Priority    int
 	Preemptible bool
 
-	Stopped  bool     // suspended, or a waiter that does not answer
-	Status   Status   // a waiter's; its Reason is empty if it is about to start
-	More     int      // like jobs that wait behind it and are not in line
-	Reserved []string // the UUIDs of the devices that are kept for it
-	Overdue  bool     // it has waited so long that nothing may pass it
+	IdleSince time.Time // since when a holder has seen its GPUs do no work for it; zero if not so
+	Stopped   bool      // suspended, or a waiter that does not answer
+	Status    Status    // a waiter's; its Reason is empty if it is about to start
+	More      int       // like jobs that wait behind it and are not in line
+	Reserved  []string  // the UUIDs of the devices that are kept for it
+	Overdue   bool      // it has waited so long that nothing may pass it
 }
 
 // A Use is a job's memory on one device.
@@ -133,7 +136,8 @@ func (t *tally) usage(headroom float64) Usage {
 func (p *peer) describe(state State, since int64) Job {
 	return Job{
 		State: state, ID: p.ID, Parent: p.Parent, Name: p.Label, Group: p.Group, UID: p.uid, Since: time.Unix(0, since),
-		Owner: p.Owner, Child: p.Child, Others: p.Others, Dispatched: p.Dispatched, ForPID: p.ForPID, LeftBehind: p.Left != 0,
+		Owner: p.Owner, Child: p.Child, Others: p.Others, Dispatched: p.Dispatched, ForPID: p.ForPID,
+		Source: p.Source, LeftBehind: p.Left != 0,
 		Among: p.Want.Among, Count: p.Want.Count, Asked: p.Want.Bytes, Claim: p.Want.Bytes, Whole: p.Want.Whole,
 		HostBytes: p.Want.HostBytes, Command: p.Command, Limit: p.Limit, Priority: p.Priority, Preemptible: p.Preemptible,
 	}
@@ -141,6 +145,9 @@ func (p *peer) describe(state State, since int64) Job {
 
 func (s *scan) describeHolder(h *peer) Job {
 	j := h.describe(Running, cmp.Or(h.Since, h.Ticket))
+	if h.Idle != 0 {
+		j.IdleSince = s.now.Add(-s.instant.Sub(h.Idle))
+	}
 	commands := h.processes()
 	if h.Source != Measured {
 		commands = []proc.ID{h.Owner}
@@ -155,6 +162,7 @@ func (s *scan) describeHolder(h *peer) Job {
 			j.HostBytes = c.Bytes
 			continue
 		}
+		j.Exclusive = j.Exclusive || c.Whole
 		if i == 0 || c.Bytes < j.Claim {
 			j.Claim = c.Bytes
 		}

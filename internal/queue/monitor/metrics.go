@@ -1,34 +1,82 @@
 package monitor
 
 import (
-	"cmp"
-	"context"
-	"errors"
 	"fmt"
-	"net"
-	"net/http"
 	"strconv"
 	"strings"
-	"time"
 	"unicode"
 
 	"github.com/berth/berth/internal/queue/ledger"
 )
 
-// A gauge is one family of metrics. Its value reports false where it is unknown.
+// A gauge is one family of metrics. Its value is nil where it is unknown.
 type gauge[T any] struct {
 	name, help string
-	value      func(T) (float64, bool)
+	value      func(T) *float64
 }
 
-func number[N int | int64 | float64](n *N) (float64, bool) { return float64(value(n)), n != nil }
+func number[N int | int64](n *N) *float64 {
+	if n == nil {
+		return nil
+	}
+	return new(float64(*n))
+}
+
+func flag(set bool) *float64 {
+	if set {
+		return new(1.0)
+	}
+	return new(0.0)
+}
+
+var deviceGauges = []gauge[Device]{
+	{"device_total_bytes", "Memory of the device.", func(d Device) *float64 { return number(d.Total) }},
+	{"device_used_bytes", "Memory in use by any process.", func(d Device) *float64 { return number(d.Used) }},
+	{"device_claimed_bytes", "Memory claimed by running jobs, used or not.", func(d Device) *float64 { return number(d.Claimed) }},
+	{"device_outside_bytes", "Memory in use outside the queue.", func(d Device) *float64 { return number(d.Outside) }},
+	{"device_available_bytes", "Memory that a new job could claim.", func(d Device) *float64 { return number(d.Available) }},
+	{"device_load_ratio", "Part of recent time in which a kernel ran.", Device.loadRatio},
+	{"device_temperature_celsius", "Temperature of the GPU.", func(d Device) *float64 { return d.Celsius }},
+	{"device_power_watts", "Power drawn.", func(d Device) *float64 { return d.Watts }},
+	{"device_power_limit_watts", "Power allowed.", func(d Device) *float64 { return d.WattsLimit }},
+	{"device_drained", "1 if the device takes no new job.", func(d Device) *float64 { return flag(d.Drained) }},
+}
+
+var jobGauges = []gauge[Job]{
+	{"job_claim_bytes", "The job's claim on each of its devices.", func(j Job) *float64 { return number(j.Claim) }},
+	{"job_used_bytes", "The job's use of all devices together.", func(j Job) *float64 { return number(j.Used) }},
+	{"job_stray_devices", "Devices that the job uses and was not given.", Job.strayCount},
+	{"job_since_timestamp_seconds", "When the job began to run or to wait.", Job.timestamp},
+	{"job_idle_seconds", "For how long its GPUs have done no work for the job.", func(j Job) *float64 { return j.IdleSeconds }},
+}
+
+func (d Device) loadRatio() *float64 {
+	if d.Load == nil {
+		return nil
+	}
+	return new(*d.Load / 100)
+}
+
+func (j Job) strayCount() *float64 {
+	if j.State != ledger.Running {
+		return nil
+	}
+	return new(float64(len(j.Stray)))
+}
+
+func (j Job) timestamp() *float64 {
+	if j.Since == nil {
+		return nil
+	}
+	return new(float64(j.Since.Unix()))
+}
 
 func writeFamilies[T any](b *strings.Builder, rows []T, labelsOf func(T) string, gauges ...gauge[T]) {
 	for _, g := range gauges {
 		head := fmt.Sprintf("# HELP berth_%s %s\n# TYPE berth_%[1]s gauge\n", g.name, g.help)
 		for _, row := range rows {
-			if v, ok := g.value(row); ok {
-				fmt.Fprintf(b, "%sberth_%s{%s} %s\n", head, g.name, labelsOf(row), strconv.FormatFloat(v, 'f', -1, 64))
+			if v := g.value(row); v != nil {
+				fmt.Fprintf(b, "%sberth_%s{%s} %s\n", head, g.name, labelsOf(row), strconv.FormatFloat(*v, 'f', -1, 64))
 				head = ""
 			}
 		}
@@ -72,7 +120,8 @@ func (s Snapshot) distinctJobs() (jobs []Job) {
 	index := map[string]int{}
 	for _, j := range s.Jobs {
 		if i, again := index[j.labels()]; !again {
-			index[j.labels()], jobs = len(jobs), append(jobs, j)
+			index[j.labels()] = len(jobs)
+			jobs = append(jobs, j)
 		} else if j.Used != nil {
 			jobs[i].Used = new(value(jobs[i].Used) + *j.Used)
 		}
@@ -83,71 +132,10 @@ func (s Snapshot) distinctJobs() (jobs []Job) {
 // Metrics returns the snapshot in Prometheus's text format. What is unknown is left out.
 func (s Snapshot) Metrics() string {
 	var b strings.Builder
-	writeFamilies(&b, s.Devices, Device.labels, []gauge[Device]{
-		{"device_total_bytes", "Memory of the device.", func(d Device) (float64, bool) { return number(d.Total) }},
-		{"device_used_bytes", "Memory in use by any process.", func(d Device) (float64, bool) { return number(d.Used) }},
-		{"device_claimed_bytes", "Memory claimed by running jobs, used or not.", func(d Device) (float64, bool) { return number(d.Claimed) }},
-		{"device_outside_bytes", "Memory in use outside the queue.", func(d Device) (float64, bool) { return number(d.Outside) }},
-		{"device_available_bytes", "Memory that a new job could claim.", func(d Device) (float64, bool) { return number(d.Available) }},
-		{"device_load_ratio", "Part of recent time in which a kernel ran.", func(d Device) (float64, bool) { return value(d.Load) / 100, d.Load != nil }},
-		{"device_temperature_celsius", "Temperature of the GPU.", func(d Device) (float64, bool) { return number(d.Celsius) }},
-		{"device_power_watts", "Power drawn.", func(d Device) (float64, bool) { return number(d.Watts) }},
-		{"device_power_limit_watts", "Power allowed.", func(d Device) (float64, bool) { return number(d.WattsLimit) }},
-	}...)
+	writeFamilies(&b, s.Devices, Device.labels, deviceGauges...)
 	writeFamilies(&b, []ledger.State{ledger.Running, ledger.Waiting, ledger.Outside},
 		func(state ledger.State) string { return labels("state", string(state)) },
-		gauge[ledger.State]{"jobs", "Number of jobs.", func(state ledger.State) (float64, bool) { return float64(s.count(state)), true }})
-	writeFamilies(&b, s.distinctJobs(), Job.labels, []gauge[Job]{
-		{"job_claim_bytes", "The job's claim on each of its devices.", func(j Job) (float64, bool) { return number(j.Claim) }},
-		{"job_used_bytes", "The job's use of all devices together.", func(j Job) (float64, bool) { return number(j.Used) }},
-		{"job_stray_devices", "Devices that the job uses and was not given.", func(j Job) (float64, bool) { return float64(len(j.Stray)), j.State == ledger.Running }},
-		{"job_since_timestamp_seconds", "When the job began to run or to wait.", func(j Job) (float64, bool) { return float64(value(j.Since).Unix()), j.Since != nil }},
-	}...)
+		gauge[ledger.State]{"jobs", "Number of jobs.", func(state ledger.State) *float64 { return number(new(s.count(state))) }})
+	writeFamilies(&b, s.distinctJobs(), Job.labels, jobGauges...)
 	return b.String()
-}
-
-// listenAddress completes PORT, :PORT or HOST:PORT. Users' and jobs' names are on
-// the page, so without a host it is loopback and not every interface.
-func listenAddress(address string) (string, error) {
-	typed := address
-	if address = strings.TrimSpace(address); !strings.Contains(address, ":") {
-		address = ":" + address
-	}
-	host, port, err := net.SplitHostPort(address)
-	if _, bad := strconv.ParseUint(port, 10, 16); err != nil || bad != nil {
-		return "", fmt.Errorf("cannot listen on %q: want PORT or HOST:PORT, such as 9400 or 0.0.0.0:9400", typed)
-	}
-	return net.JoinHostPort(cmp.Or(host, "127.0.0.1"), port), nil
-}
-
-// Serve answers GET /metrics on address until ctx ends. It calls ready with the
-// page's URL once it is listening.
-func (m *Monitor) Serve(ctx context.Context, address string, ready func(url string)) error {
-	address, err := listenAddress(address)
-	if err != nil {
-		return err
-	}
-	listener, err := net.Listen("tcp", address)
-	if err != nil {
-		return fmt.Errorf("%w; choose another address or port", err)
-	}
-	mux := http.NewServeMux()
-	mux.Handle("GET /{$}", http.RedirectHandler("/metrics", http.StatusFound))
-	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, _ *http.Request) {
-		s, err := m.Snapshot()
-		if err != nil {
-			http.Error(w, err.Error(), http.StatusInternalServerError)
-			return
-		}
-		w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-		w.Header().Set("X-Content-Type-Options", "nosniff")
-		_, _ = w.Write([]byte(s.Metrics())) // a scraper that has gone needs no answer
-	})
-	server := &http.Server{Handler: mux, ReadTimeout: time.Minute, WriteTimeout: 2 * time.Minute, IdleTimeout: 5 * time.Minute, MaxHeaderBytes: 64 << 10}
-	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
-	ready("http://" + listener.Addr().String() + "/metrics")
-	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
-		return err
-	}
-	return nil
 }

@@ -1,9 +1,12 @@
 // Package monitor shows a machine's devices and jobs: as a [Snapshot], which is also
-// the JSON of "berth top", as a screen, and as Prometheus metrics. It opens no context.
+// the JSON of "berth top", as a screen, and as Prometheus metrics. It opens no context,
+// and holds on to no driver between snapshots.
 package monitor
 
 import (
+	"cmp"
 	"errors"
+	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -11,193 +14,153 @@ import (
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/queue/ledger"
+	"github.com/berth/berth/internal/system/proc"
 )
-
-// A Snapshot is the machine at one moment. A nil field is unknown.
-type Snapshot struct {
-	Time    time.Time `json:"-"`
-	Devices []Device  `json:"devices"`
-	Jobs    []Job     `json:"jobs"`
-}
-
-// A Device is a GPU that this process may use, or the host.
-type Device struct {
-	Device    string `json:"device"`
-	UUID      string `json:"uuid"`
-	Total     *int64 `json:"total_bytes"`
-	Used      *int64 `json:"used_bytes"`
-	Claimed   *int64 `json:"claimed_bytes"`
-	Available *int64 `json:"available_bytes"`
-	Outside   *int64 `json:"outside_bytes"`
-
-	Name       string   `json:"name"`
-	Simulated  bool     `json:"simulated"`
-	SMIIndex   *int     `json:"smi_index"`
-	Load       *float64 `json:"load_percent"`
-	Celsius    *float64 `json:"temperature_celsius"`
-	Watts      *float64 `json:"power_watts"`
-	WattsLimit *float64 `json:"power_limit_watts"`
-	Error      *string  `json:"error"`
-
-	promised int64 // claimed and not yet used
-}
-
-// A Job is running, waiting, or outside the queue.
-type Job struct {
-	ID      *string      `json:"id"`
-	User    *string      `json:"user"`
-	Name    *string      `json:"name"`
-	State   ledger.State `json:"state"`
-	PID     *int         `json:"pid"`
-	Devices []string     `json:"devices"`     // given to it; a hidden card goes by its UUID
-	Claim   *int64       `json:"claim_bytes"` // on each
-	Used    *int64       `json:"used_bytes"`  // on all together
-
-	Count   *int       `json:"device_count"` // asked for
-	Whole   bool       `json:"whole"`
-	Stray   []string   `json:"stray_devices"` // used, and not given to it
-	Parent  *string    `json:"parent"`
-	Since   *time.Time `json:"since"`
-	Stopped bool       `json:"stopped"`
-	Place   *int       `json:"place"`
-	Reason  *string    `json:"reason"`
-
-	over int64 // the most by which its use of one device passes its claim
-}
 
 // A Monitor takes snapshots, and is safe for concurrent use.
 type Monitor struct {
 	ledger   *ledger.Ledger
 	headroom float64
-	devices  []driver.Device // visible GPUs, hidden ones, the host
+	devices  []driver.Device // the GPUs that are shown, hidden ones, the host
+	shown    int             // how many GPUs are
 
 	mu    sync.Mutex
 	users map[int]string
+	idle  idleWatch
 }
 
 // New returns a monitor of a machine. If a GPU driver is installed but broken,
-// the monitor shows the rest, and broken says why.
+// the monitor shows what it can, and broken says why.
 func New(machine *backends.Set, l *ledger.Ledger, headroom float64) (m *Monitor, broken error) {
 	m = &Monitor{ledger: l, headroom: headroom, users: map[int]string{}}
-	for _, kind := range []driver.Kind{driver.CUDA, driver.MPS, driver.CPU} {
-		devices, err := backends.Devices(machine, kind)
-		if err != nil && !errors.Is(err, driver.ErrAbsent) {
-			broken = errors.Join(broken, err)
-		}
-		if m.devices = append(m.devices, devices...); kind == driver.CUDA && len(devices) > 0 {
-			// Hidden cards are not shown, but jobs may wait for them or stray onto them.
-			cards := backends.Cards(machine)
-			m.devices = append(m.devices, slices.DeleteFunc(cards, func(d driver.Device) bool { return d.Info().Index >= 0 })...)
-		}
+	gpus, err := backends.ForJobs(machine)
+	cards := backends.Cards(machine)
+	if err != nil && !errors.Is(err, driver.ErrAbsent) {
+		broken = err
+		gpus = cards
 	}
+	// Hidden cards are not shown, but jobs may wait for them or stray onto them.
+	hidden := slices.DeleteFunc(slices.Clone(cards), func(card driver.Device) bool {
+		return slices.ContainsFunc(gpus, func(d driver.Device) bool { return d.Info().UUID == card.Info().UUID })
+	})
+	m.devices = slices.Concat(gpus, hidden, []driver.Device{backends.Host()})
+	m.shown = len(gpus)
 	return m, broken
 }
 
-// Snapshot looks at the machine. It lists the host where there is no GPU, and
-// otherwise only while a job holds or waits for its memory.
+// Snapshot looks at the machine. It lists the host among the devices where there is no GPU,
+// and otherwise only while a job holds or waits for its memory.
 func (m *Monitor) Snapshot() (Snapshot, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	survey, err := m.ledger.Survey(ledger.Devices(m.devices...), m.headroom)
+	devices := ledger.Devices(m.devices...)
+	defer ledger.Disconnect(devices)
+	survey, err := m.ledger.Survey(devices, m.headroom)
 	if err != nil {
 		return Snapshot{}, err
 	}
-	s := Snapshot{Time: time.Now(), Jobs: []Job{}}
+	s := Snapshot{Time: time.Now(), Jobs: []Job{}, Host: describeHost(survey.Devices[len(devices)-1])}
 	names := map[string]string{}
 	for i, u := range survey.Devices {
-		if m.devices[i].Info().Index < 0 {
+		if i >= m.shown && !u.Host {
 			continue
 		}
 		names[u.UUID] = u.Name
-		wanted := slices.ContainsFunc(survey.Jobs, func(j ledger.Job) bool { return slices.Contains(j.Among, u.UUID) })
-		if !u.Host || wanted || len(s.Devices) == 0 {
-			s.Devices = append(s.Devices, describeDevice(m.devices[i], u))
+		wanted := slices.ContainsFunc(survey.Jobs, func(j ledger.Job) bool { return j.HostBytes > 0 || slices.Contains(j.Among, u.UUID) })
+		if !u.Host || wanted || u.Drained || m.shown == 0 {
+			s.Devices = append(s.Devices, describeDevice(m.devices[i], u, survey.Jobs))
 		}
 	}
-	for _, j := range survey.Jobs {
-		if j.State != ledger.Outside || slices.ContainsFunc(j.Uses, func(u ledger.Use) bool { return names[u.UUID] != "" }) {
-			s.Jobs = append(s.Jobs, m.describeJob(j, names))
+	idleSince := m.idle.update(survey.Jobs, devices, s.Time)
+	for i, j := range survey.Jobs {
+		onShownDevice := slices.ContainsFunc(j.Uses, func(u ledger.Use) bool { return names[u.UUID] != "" })
+		if j.State == ledger.Outside && !onShownDevice {
+			continue
 		}
+		out := describeJob(j, names)
+		out.User = given(m.userNameLocked(j.UID))
+		if !idleSince[i].IsZero() {
+			out.IdleSeconds = new(max(0, s.Time.Sub(idleSince[i])).Truncate(time.Second).Seconds())
+		}
+		s.Jobs = append(s.Jobs, out)
 	}
 	return s, nil
 }
 
-// known returns nil for a negative figure.
-func known[T int | int64 | float64](v T) *T {
-	if v < 0 {
-		return nil
+func describeHost(u ledger.Usage) Host {
+	h := Host{Cores: runtime.NumCPU()}
+	if u.Err == nil {
+		h.Total = &u.Total
+		h.Used = new(max(0, u.Total-u.Free))
 	}
-	return &v
+	if load, ok := proc.LoadAverage(); ok {
+		h.Load = &load
+	}
+	return h
 }
 
-// given returns nil for a zero value.
-func given[T comparable](v T) *T {
-	var zero T
-	if v == zero {
-		return nil
-	}
-	return &v
-}
-
-// value undoes given.
-func value[T any](p *T) (v T) {
-	if p != nil {
-		v = *p
-	}
-	return v
-}
-
-func describeDevice(dev driver.Device, u ledger.Usage) Device {
+func describeDevice(dev driver.Device, u ledger.Usage, jobs []ledger.Job) Device {
 	info := dev.Info()
-	d := Device{Device: u.Name, UUID: u.UUID, Name: info.Name, Simulated: info.Simulated, Claimed: &u.Claimed, promised: u.Promised}
+	d := Device{
+		Device: u.Name, UUID: u.UUID, Name: info.Name, Simulated: info.Simulated,
+		Claimed: &u.Claimed, promised: u.Promised, Idle: u.Idle, Drained: u.Drained,
+	}
 	if u.Err != nil {
 		d.Error = given(u.Err.Error())
 	} else {
-		d.Total, d.Used, d.Available, d.Outside = &u.Total, new(max(0, u.Total-u.Free-u.Reserved)), &u.Available, &u.Outside
+		d.Total, d.Available, d.Outside = &u.Total, &u.Available, &u.Outside
+		d.Used = new(max(0, u.Total-u.Free-u.Reserved))
 	}
-	if l, ok := dev.(driver.Locator); ok {
-		d.SMIIndex = known(l.Locate().SMIIndex)
+	if i := slices.IndexFunc(jobs, func(j ledger.Job) bool { return slices.Contains(j.Reserved, u.UUID) }); i >= 0 {
+		d.ReservedFor = &jobs[i].ID
 	}
-	if s, ok := dev.(driver.Sensor); ok {
-		r := s.Sense()
-		d.Load, d.Celsius, d.Watts, d.WattsLimit = known(r.Load), known(r.Celsius), known(r.Watts), known(r.WattsLimit)
+	if locator, ok := dev.(driver.Locator); ok {
+		d.SMIIndex = known(locator.Locate().SMIIndex)
+	}
+	if sensor, ok := dev.(driver.Sensor); ok {
+		r := sensor.Sense()
+		d.Load = known(r.Load)
+		d.Celsius = known(r.Celsius)
+		d.Watts = known(r.Watts)
+		d.WattsLimit = known(r.WattsLimit)
 	}
 	return d
 }
 
-func (m *Monitor) describeJob(j ledger.Job, names map[string]string) Job {
+// describeJob calls devices by their names, or else by their UUIDs.
+func describeJob(j ledger.Job, names map[string]string) Job {
 	out := Job{
-		ID: given(j.ID), User: given(m.userName(j.UID)), Name: given(j.Name), State: j.State, PID: given(j.PID),
+		ID: given(j.ID), Name: given(j.Name), State: j.State, PID: given(j.PID),
 		Devices: []string{}, Stray: []string{}, Claim: given(j.Claim), Count: given(j.Count), Whole: j.Whole,
-		Parent: given(j.Parent), Stopped: j.Stopped, Place: given(j.Status.Place), Reason: given(j.Status.Reason),
+		Parent: given(j.Parent), Since: moment(j.Since), Stopped: j.Stopped,
+		Place: given(j.Status.Place), Reason: given(j.Status.Reason), ExpectedStart: moment(j.Status.Start),
+		RAM: given(j.HostBytes), Limit: given(j.Limit.Seconds()), Priority: j.Priority, Preemptible: j.Preemptible,
+		More: j.More, Reserved: []string{},
+		uid: j.UID, command: j.Command, dispatched: j.Dispatched, guess: j.Status.Guess, overdue: j.Overdue, leftBehind: j.LeftBehind,
 	}
-	if !j.Since.IsZero() {
-		out.Since = new(j.Since.UTC().Truncate(time.Millisecond))
+	for _, uuid := range j.Reserved {
+		out.Reserved = append(out.Reserved, cmp.Or(names[uuid], uuid))
 	}
-	used, complete := int64(0), j.State != ledger.Waiting
+	if j.Asked > 0 && !j.Exclusive {
+		out.grown = j.Claim - j.Asked
+	}
+	var used int64
+	allKnown := j.State != ledger.Waiting
 	for _, u := range j.Uses {
-		name, visible := names[u.UUID]
-		if !visible {
-			name = u.UUID
-		}
+		name := cmp.Or(names[u.UUID], u.UUID)
+		used += u.Bytes
+		allKnown = allKnown && u.Bytes >= 0
 		if u.Stray {
 			out.Stray = append(out.Stray, name)
-		} else if out.Devices = append(out.Devices, name); j.Claim > 0 {
+			continue
+		}
+		out.Devices = append(out.Devices, name)
+		if j.Claim > 0 {
 			out.over = max(out.over, u.Bytes-j.Claim)
 		}
-		used, complete = used+u.Bytes, complete && u.Bytes >= 0
 	}
-	if complete {
+	if allKnown {
 		out.Used = &used
 	}
 	return out
-}
-
-func (s Snapshot) count(state ledger.State) (n int) {
-	for _, j := range s.Jobs {
-		if j.State == state {
-			n++
-		}
-	}
-	return n
 }

@@ -39,7 +39,8 @@ var gauges = [len(sample{})]struct{ name, color string }{{"mem", green}, {"load"
 
 // Add makes s the snapshot on show.
 func (sc *Screen) Add(s Snapshot) {
-	if sc.last = s; sc.history == nil {
+	sc.last = s
+	if sc.history == nil {
 		sc.history = map[string][]sample{}
 	}
 	fraction := func(v *float64, of float64) float64 {
@@ -50,7 +51,8 @@ func (sc *Screen) Add(s Snapshot) {
 	}
 	for _, d := range s.Devices {
 		memory := fraction(new(float64(value(d.Used))), float64(value(d.Total)))
-		h := append(sc.history[d.UUID], sample{memory, fraction(d.Load, 100), fraction(d.Celsius, 100), fraction(d.Watts, value(d.WattsLimit))})
+		now := sample{memory, fraction(d.Load, 100), fraction(d.Celsius, 100), fraction(d.Watts, value(d.WattsLimit))}
+		h := append(sc.history[d.UUID], now)
 		sc.history[d.UUID] = h[max(0, len(h)-maxHistory):]
 	}
 }
@@ -82,14 +84,16 @@ func (sc *Screen) Print() string {
 
 // View returns one frame of the live display, no larger than the terminal.
 func (sc *Screen) View() string {
-	s, jobs := sc.last, sc.jobs()
+	s := sc.last
+	jobs := sc.jobs()
 	title := []span{{bold, "berth top"}}
 	if slices.ContainsFunc(s.Devices, func(d Device) bool { return d.Simulated }) {
 		title = append(title, span{yellow, "  simulated"})
 	}
-	title = append(title, span{"", fmt.Sprintf("  %d running, %d waiting, %d outside", s.count(ledger.Running), s.count(ledger.Waiting), s.count(ledger.Outside))})
+	counts := fmt.Sprintf("  %d running, %d waiting, %d outside", s.count(ledger.Running), s.count(ledger.Waiting), s.count(ledger.Outside))
+	title = append(title, span{"", counts})
 	// Bars and history give way to the jobs on a low terminal.
-	graphs := sc.Height >= 2*len(s.Devices)+5+min(len(jobs), 6)
+	graphs := sc.Height >= 2*len(s.Devices)+6+min(len(jobs), 6)
 	lines := slices.Concat([]string{sc.line(title...), ""}, sc.devices(graphs), []string{"", jobs[0]})
 
 	jobs = jobs[1:]
@@ -120,6 +124,9 @@ func (sc *Screen) devices(graphs bool) []string {
 		} else if graphs {
 			lines = append(lines, sc.line(sc.graphs(d, min(sc.Width, max(widest(table), 72)))...))
 		}
+	}
+	if host := sc.last.Host.String(); host != "" {
+		lines = append(lines, sc.line(span{"", "host    "}, span{faint, host}))
 	}
 	return lines
 }
@@ -157,7 +164,8 @@ func bar(d Device, width int) (spans []span) {
 	} {
 		sum += max(0, part.bytes)
 		end := min(width, int(float64(sum)/float64(max(1, value(d.Total)))*float64(width)+0.5))
-		spans, drawn = append(spans, span{part.color, strings.Repeat(part.text, end-drawn)}), end
+		spans = append(spans, span{part.color, strings.Repeat(part.text, end-drawn)})
+		drawn = end
 	}
 	return append(spans, span{faint, strings.Repeat("·", width-drawn)})
 }
@@ -180,12 +188,13 @@ func (sc *Screen) jobs() []string {
 	if len(sc.last.Jobs) == 0 {
 		return []string{sc.line(span{faint, "No jobs. Queue one with: berth run --mem 8GiB -- COMMAND"})}
 	}
-	table := sc.last.jobLines(sc.Width)
+	rows := fold(sc.last.Jobs)
+	table := jobLines(rows, sc.last.Time, sc.Width)
 	start := widest(table) + 2
 	padded := func(line string) string { return line + strings.Repeat(" ", start-text.Width(line)) }
 	lines, beside := []string{""}, false
-	for i, j := range sc.last.Jobs {
-		row, note := span{"", table[i+1]}, span{faint, j.note()}
+	for i, j := range rows {
+		row, note := span{"", table[i+1]}, span{faint, j.note(sc.last.Time)}
 		switch {
 		case j.troubled():
 			note.color = red
@@ -198,12 +207,14 @@ func (sc *Screen) jobs() []string {
 		case note.text == "":
 			lines = append(lines, sc.line(row))
 		case sc.Width == 0 || start+text.Width(note.text) <= sc.Width:
-			lines, beside = append(lines, sc.line(span{row.color, padded(row.text)}, note)), true
+			lines = append(lines, sc.line(span{row.color, padded(row.text)}, note))
+			beside = true
 		default:
 			lines = append(lines, sc.line(row))
 			indent := "  └ "
 			for _, part := range wrap(note.text, sc.Width-text.Width(indent)) {
-				lines, indent = append(lines, sc.line(span{faint, indent}, span{note.color, part})), "    "
+				lines = append(lines, sc.line(span{faint, indent}, span{note.color, part}))
+				indent = "    "
 			}
 		}
 	}

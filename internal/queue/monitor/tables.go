@@ -30,7 +30,8 @@ func layOut[T any](columns []column[T], rows []T, width int) []string {
 	for {
 		t := text.Table{Rows: make([][]string, len(rows))}
 		for i, c := range columns {
-			if t.Header = append(t.Header, c.title); c.right {
+			t.Header = append(t.Header, c.title)
+			if c.right {
 				t.Right = append(t.Right, i)
 			}
 			for r, row := range rows {
@@ -69,10 +70,10 @@ func format[T any](layout string, v *T) string {
 
 // shorten keeps a user's text from crowding out the figures on a screen.
 func shorten(s string, limit, width int) string {
-	if s = text.Safe(s); width > 0 {
-		return text.Truncate(s, limit)
+	if width == 0 {
+		return text.Safe(s)
 	}
-	return s
+	return text.Truncate(text.Safe(s), limit)
 }
 
 func (d Device) label(width int) string {
@@ -90,51 +91,92 @@ func (d Device) power() string {
 	return format("%.0f W", d.Watts)
 }
 
+// keptFor says why a new job may not get the device's room.
+func (d Device) keptFor() string {
+	if d.Drained {
+		return "drained"
+	}
+	return value(d.ReservedFor)
+}
+
+func (h Host) String() string {
+	var parts []string
+	if h.Total != nil {
+		parts = append(parts, fmt.Sprintf("%s of %s in use", bytes(h.Used), bytes(h.Total)))
+	}
+	if h.Load != nil {
+		parts = append(parts, fmt.Sprintf("load %.1f on %s", *h.Load, text.Count(h.Cores, "core")))
+	}
+	return strings.Join(parts, ", ")
+}
+
 func (s Snapshot) deviceLines(width int) []string {
 	return layOut([]column[Device]{
 		{"DEVICE", false, 0, func(d Device) string { return d.Device }},
-		{"SMI", true, 6, func(d Device) string { return format("%d", d.SMIIndex) }},
-		{"NAME", false, 8, func(d Device) string { return d.label(width) }},
+		{"SMI", true, 7, func(d Device) string { return format("%d", d.SMIIndex) }},
+		{"NAME", false, 9, func(d Device) string { return d.label(width) }},
 		{"TOTAL", true, 1, func(d Device) string { return bytes(d.Total) }},
 		{"USED", true, 0, func(d Device) string { return bytes(d.Used) }},
-		{"CLAIMED", true, 3, func(d Device) string { return bytes(d.Claimed) }},
-		{"OUTSIDE", true, 7, func(d Device) string { return bytes(d.Outside) }},
+		{"CLAIMED", true, 4, func(d Device) string { return bytes(d.Claimed) }},
+		{"OUTSIDE", true, 8, func(d Device) string { return bytes(d.Outside) }},
 		{"AVAILABLE", true, 0, func(d Device) string { return bytes(d.Available) }},
-		{"LOAD", true, 2, func(d Device) string { return format("%.0f%%", d.Load) }},
-		{"HEAT", true, 4, func(d Device) string { return format("%.0f°C", d.Celsius) }},
-		{"POWER", true, 5, Device.power},
+		{"LOAD", true, 3, func(d Device) string { return format("%.0f%%", d.Load) }},
+		{"HEAT", true, 5, func(d Device) string { return format("%.0f°C", d.Celsius) }},
+		{"POWER", true, 6, Device.power},
+		{"RESERVED", false, 2, Device.keptFor},
 	}, s.Devices, width)
 }
 
-func (s Snapshot) jobLines(width int) []string {
+func jobLines(rows []Job, now time.Time, width int) []string {
 	return layOut([]column[Job]{
 		{"ID", false, 0, func(j Job) string { return value(j.ID) }},
 		{"USER", false, 3, func(j Job) string { return shorten(value(j.User), 12, width) }},
 		{"NAME", false, 2, func(j Job) string { return shorten(value(j.Name), min(max(width/6, 10), 32), width) }},
 		{"STATE", false, 0, func(j Job) string { return string(j.State) }},
-		{"PID", true, 6, func(j Job) string { return format("%d", j.PID) }},
+		{"PID", true, 7, func(j Job) string { return format("%d", j.PID) }},
 		{"DEVICE", false, 1, func(j Job) string { return shorten(deviceList(j.Devices), 20, width) }},
 		{"CLAIM", true, 0, Job.claim},
 		{"USED", true, 4, Job.used},
-		{"TIME", true, 5, func(j Job) string {
-			if j.Since == nil {
-				return ""
-			}
-			return text.Duration(max(0, s.Time.Sub(*j.Since)).Truncate(time.Second))
-		}},
-	}, s.Jobs, width)
+		{"TIME", true, 6, func(j Job) string { return j.age(now) }},
+		{"IDLE", true, 5, Job.idle},
+	}, rows, width)
+}
+
+// brief writes a time to two units at most.
+func brief(d time.Duration) string {
+	if d >= 48*time.Hour {
+		return fmt.Sprintf("%dd%dh", d/(24*time.Hour), d%(24*time.Hour)/time.Hour)
+	}
+	return text.Duration(max(0, d).Truncate(time.Second))
+}
+
+func seconds(n float64) time.Duration { return time.Duration(n * float64(time.Second)) }
+
+func (j Job) age(now time.Time) string {
+	if j.Since == nil {
+		return ""
+	}
+	return brief(now.Sub(*j.Since))
+}
+
+func (j Job) idle() string {
+	if j.IdleSeconds == nil {
+		return ""
+	}
+	return brief(seconds(*j.IdleSeconds))
 }
 
 // deviceList writes cuda:0 and cuda:1 as "cuda:0,1", and a UUID by its first group.
 func deviceList(names []string) string {
-	names = slices.Clone(names)
-	for i, name := range slices.Backward(names) {
-		if i > 0 && strings.HasPrefix(names[i-1], "cuda:") {
-			name = strings.TrimPrefix(name, "cuda:")
+	short := make([]string, len(names))
+	for i, name := range names {
+		kind, number, numbered := strings.Cut(name, ":")
+		if numbered && i > 0 && strings.HasPrefix(names[i-1], kind+":") {
+			name = number
 		}
-		names[i] = name[:min(len(name), len("GPU-01234567"))]
+		short[i] = name[:min(len(name), len("GPU-01234567"))]
 	}
-	return strings.Join(names, ",")
+	return strings.Join(short, ",")
 }
 
 func (j Job) claim() string {
@@ -158,21 +200,32 @@ func (j Job) used() string {
 // troubled reports whether the job takes memory that it was not given.
 func (j Job) troubled() bool { return len(j.Stray) > 0 || j.over > 0 }
 
-func (j Job) note() string {
+func (j Job) note(now time.Time) string {
 	var notes []string
 	add := func(when bool, note string) {
 		if when {
 			notes = append(notes, note)
 		}
 	}
-	waits := j.State == ledger.Waiting
-	add(len(j.Stray) > 0, "uses "+deviceList(j.Stray)+", which it was not given")
-	add(j.over > 0, size.Format(j.over)+" over its claim")
-	add(waits && !j.Stopped, ledger.Status{Place: value(j.Place), Reason: cmp.Or(value(j.Reason), "about to start")}.String())
-	add(waits && j.Stopped, value(j.Reason))
-	add(!waits && j.Stopped, "stopped")
-	add(!waits && j.Parent != nil, "inside "+value(j.Parent))
-	add(j.State == ledger.Running && j.Used == nil, "use unknown, so its claim counts in full")
-	add(j.State == ledger.Outside && j.PID == nil, "hidden pid; may be one of the jobs")
+	if j.State == ledger.Waiting {
+		add(j.More > 0, "first of "+text.Count(j.More+1, "job"))
+		add(j.Stopped, value(j.Reason))
+		add(!j.Stopped, fmt.Sprintf("%s in line: %s", ledger.Ordinal(value(j.Place)), cmp.Or(value(j.Reason), "about to start")))
+		add(j.overdue, "overdue, so nothing may pass it")
+		add(j.ExpectedStart != nil, ledger.Prediction(value(j.ExpectedStart).Sub(now), j.guess))
+		add(j.Priority != 0, fmt.Sprint("priority ", j.Priority))
+	} else {
+		add(len(j.Stray) > 0, "uses "+deviceList(j.Stray)+", which it was not given")
+		add(j.over > 0, size.Format(j.over)+" over its claim")
+		add(j.grown > 0, "its claim has grown by "+size.Format(j.grown))
+		add(j.Stopped, "stopped")
+		add(j.leftBehind, "left behind by its command")
+		add(j.Parent != nil, "inside "+value(j.Parent))
+		add(j.RAM != nil, "and "+bytes(j.RAM)+" of host memory")
+		add(j.Limit != nil, "at most "+brief(value(j.Since).Add(seconds(value(j.Limit))).Sub(now))+" more")
+		add(j.State == ledger.Running && j.Used == nil, "use unknown, so its claim counts in full")
+		add(j.State == ledger.Outside && j.PID == nil, "hidden pid; may be one of the jobs")
+	}
+	add(j.Preemptible, "preemptible")
 	return text.Safe(strings.Join(notes, "; "))
 }

@@ -12,7 +12,7 @@ import (
 )
 
 // History is how many of a command's latest runs [Learn] looks at.
-const History = 20
+const History = 100
 
 // A Run is an ended attempt of the same command: the same user, folder and script.
 type Run struct {
@@ -24,6 +24,7 @@ type Run struct {
 // An Estimate is what earlier runs say about the next. The zero value says nothing.
 type Estimate struct {
 	Mean time.Duration `json:"mean"`
+	Long time.Duration `json:"long"`
 	Runs int           `json:"runs"`
 }
 
@@ -36,12 +37,13 @@ func Learn(runs []Run) Estimate {
 	if len(runs) == 0 {
 		return Estimate{}
 	}
-	var sum, weights float64
+	var sum, weights, squares float64
 	for _, r := range runs {
 		sum = sum*T.Recency + float64(max(r.Took, 0))
 		weights = weights*T.Recency + 1
+		squares = squares*T.Recency + float64(r.Took)*float64(r.Took)
 	}
-	return Estimate{Mean: time.Duration(sum / weights), Runs: len(runs)}
+	return Estimate{Mean: time.Duration(sum / weights), Long: time.Duration(squares/max(sum,1)), Runs: len(runs)}
 }
 
 // prefer returns the runs that are wanted, or all of them if none is.
@@ -76,7 +78,7 @@ func (l Length) guess() float64 {
 // remaining returns how many more seconds a job that has run for ran is expected to take.
 func (l Length) remaining(ran time.Duration) float64 {
 	age := ran.Seconds()
-	left := max(l.guess()-age, 0) + T.AgeFactor*age
+	left := max(l.guess()-age, 0) + T.AgeFactor*age/(1+T.AgeFactor*age/T.Cap)
 	if l.Limit > 0 {
 		return min(left, max(l.Limit.Seconds()-age, 0))
 	}
@@ -87,7 +89,11 @@ func (l Length) remaining(ran time.Duration) float64 {
 // the next seconds.
 func (l Length) overrun(seconds float64) float64 {
 	mean := l.guess()
-	beyond := func(t float64) float64 { return mean * pow(mean/(mean+t*T.TailScale), T.Tail) }
+	work := float64(l.Estimate.Runs)*l.Estimate.Mean.Seconds()
+	prior := T.PriorRuns*T.Unknown
+	long := (work*l.Estimate.Long.Seconds() + prior*T.PriorLong)/(work+prior)
+	long = mean + T.UseLong*long
+	beyond := func(t float64) float64 { return mean * pow(long/(long+t*T.TailScale), T.Tail) }
 	if l.Limit > 0 {
 		return max(0, beyond(seconds)-beyond(l.Limit.Seconds()))
 	}

@@ -109,7 +109,7 @@ func (p *planner) mayUse(c *candidate, need *Waiter, i int) bool {
 	case c.User == r.owner.User && c.Priority != r.owner.Priority:
 		return c.Priority > r.owner.Priority || (c.Length.Known() && c.guess <= r.starts)
 	}
-	harm := c.Length.overrun(r.starts) * r.owner.urgency * T.Base
-	good := (r.starts + T.OwnLength*r.owner.guess) * c.urgency
+	harm := c.Length.overrun(r.starts) * (r.owner.urgency*T.Base + T.Crowd*p.crowd)
+	good := (r.starts + T.OwnLength*r.owner.guess + T.Slack) * c.urgency
 	return harm <= good
 }

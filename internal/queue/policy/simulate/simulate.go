@@ -17,7 +17,7 @@ import (
 
 // lookEvery is how often the policy is asked while nothing arrives or ends. Real waiters
 // look more often, but its answer changes only slowly with time alone.
-const lookEvery = 10 * time.Minute
+var LookEvery = 10 * time.Minute
 
 // A Machine has GPUs of one size.
 type Machine struct {
@@ -65,7 +65,7 @@ func Play(m Machine, jobs []Job) ([]Start, error) {
 			next = min(next, r.ends)
 		}
 		if s.anyFits() {
-			next = min(next, s.now+lookEvery)
+			next = min(next, s.now+LookEvery)
 		}
 		s.advance(next)
 		for len(arrivals) > 0 && jobs[arrivals[0]].Submit <= s.now {
@@ -220,7 +220,7 @@ func (s *simulation) decide() bool {
 	for i, d := range policy.Decide(&s.state).Decisions {
 		if d.Starts() {
 			s.start(s.waiting[i], s.state.Waiters[i].Length, d.Devices)
-			started = true
+			started = started || len(s.waiting[i].jobs) > 0
 		}
 	}
 	s.waiting = slices.DeleteFunc(s.waiting, func(c *class) bool { return len(c.jobs) == 0 })
