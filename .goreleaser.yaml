@@ -60,7 +60,13 @@ nfpms:
       - src: LICENSE
         dst: /usr/share/doc/berth/copyright
 
+# The release workflow builds the wheels first, with tools/wheels.
+checksum:
+  extra_files: &wheels
+    - glob: .package/wheels/*.whl
+
 release:
+  extra_files: *wheels
   github:
     owner: berth
     name: berth

@@ -15,6 +15,7 @@ jobs:
       - uses: actions/setup-go@v5
         with:
           go-version-file: go.mod
+      - run: GOFLAGS=-trimpath tools/wheels .package/wheels
       - uses: goreleaser/goreleaser-action@v6
         with:
           version: "~> v2"

@@ -108,7 +108,7 @@ Sizes may be typed as 8GiB, 8G, "1.5 gb", 512m or plain bytes. Every unit is bin
 		commands []*cobra.Command
 	}{
 		{"Devices", []*cobra.Command{newDevices(a), newDoctor(a), newLoad(a), newReplay(a)}},
-		{"Sharing a machine", []*cobra.Command{newRun(a), newTop(a), newMetrics(a), newUsage(a), newDrain(a)}},
+		{"Sharing a machine", []*cobra.Command{newRun(a), newClaim(a), newTop(a), newMetrics(a), newUsage(a), newDrain(a)}},
 		{"Your jobs", jobCommands(a)},
 		{"Clusters", []*cobra.Command{newCores(a), newJob(a)}},
 		{"Files", []*cobra.Command{newInspect(a), newConvert(a), newCkpt(a)}},

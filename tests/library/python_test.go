@@ -11,7 +11,7 @@ import (
 
 func TestEveryRowForPythonUsersHasItsExample(t *testing.T) {
 	r := &rig{t: t}
-	page, err := os.ReadFile("../../docs/python.md")
+	page, err := os.ReadFile("../../docs/porting.md")
 	r.ok(err)
 	_, rows, found := strings.Cut(string(page), "| --- |\n")
 	if !found {

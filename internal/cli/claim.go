@@ -1,0 +1,97 @@
+package cli
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/queue/run"
+)
+
+type grantJSON struct {
+	ID         string   `json:"id"`
+	PID        int      `json:"pid"`
+	Device     string   `json:"device"`
+	Devices    []string `json:"devices"`
+	UUIDs      []string `json:"uuids"`
+	ClaimBytes *int64   `json:"claim_bytes"`
+	Simulated  bool     `json:"simulated"`
+}
+
+func newClaim(a *app) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "claim [--pid PID] --mem SIZE",
+		Short: "Hold room on a GPU for a process that is already running",
+		Long: `Wait in line as berth run does, print the device, and hold the room for a process and
+its children: by default the one that started this command. What they use counts toward
+the claim. The device is numbered as this command's environment numbers it.
+
+The command stays until they have all ended, or until Ctrl-C, SIGTERM or berth cancel
+releases the claim. It never signals them; if they pass the claim, it warns.
+
+The exit status is 0 after a release, 124 if the wait ran out and 125 for an error.`,
+		Example: `  berth claim --mem 20GiB &          # for this shell and all that it starts
+  berth claim --pid 4711 --mem 8GiB --devices 1 --json`,
+		Args:        cobra.NoArgs,
+		Annotations: map[string]string{usageStatus: strconv.Itoa(run.StatusFailed)},
+	}
+	var o run.Options
+	f := cmd.Flags()
+	pid := f.Int("pid", 0, "hold it for process `PID`, which must be yours (default: the parent)")
+	read := askFlags(cmd, &o)
+	quiet := f.BoolP("quiet", "q", false, "print only the grant, warnings and errors")
+	asJSON := jsonFlag(cmd)
+	// The Python package reads the place in line and then the grant from standard output, and
+	// an error from standard error. It reads neither after the grant.
+	warningsFD := f.Int("warnings-fd", 0, "for the Python package: after the grant, write warnings to `FD`")
+	f.Lookup("warnings-fd").Hidden = true
+
+	cmd.RunE = func(*cobra.Command, []string) error {
+		if err := read(); err != nil {
+			return usageError(cmd, err)
+		}
+		if !f.Changed("pid") {
+			*pid = os.Getppid()
+		}
+		forPython := f.Changed("warnings-fd")
+		out := run.ClaimOutput{Output: run.Output{Stderr: a.err, Quiet: *quiet}}
+		if forPython {
+			out.Stderr = a.out
+		}
+		out.Granted = func(g run.Granted) (run.Output, error) {
+			if err := a.printGrant(g, *pid, *asJSON || forPython); err != nil {
+				return out.Output, err
+			}
+			if forPython {
+				return run.Output{Stderr: a.err, Quiet: true}, unix.Dup2(*warningsFD, unix.Stderr)
+			}
+			return out.Output, nil
+		}
+		if status, err := run.Claim(&o, *pid, out); status != 0 {
+			return exitError{status, err}
+		}
+		return nil
+	}
+	return cmd
+}
+
+// printGrant prints one line, so that a reader knows when it has all of it.
+func (a *app) printGrant(g run.Granted, pid int, asJSON bool) error {
+	line := strings.Join(g.Devices, ",")
+	if asJSON {
+		encoded, err := json.Marshal(grantJSON{g.ID, pid, g.Devices[0], g.Devices, g.UUIDs, nullIfZero(g.Bytes), g.Simulated})
+		if err != nil {
+			return err
+		}
+		line = string(encoded)
+	}
+	if err := a.printf("%s\n", line); err != nil {
+		return fmt.Errorf("gave the claim back, since its grant could not be printed: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,213 @@
+"""Claims: a `berth claim` process holds each one, and ends with this process."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import _command, _cuda
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from datetime import timedelta
+    from subprocess import Popen
+    from typing import Any
+
+    from typing_extensions import Self
+
+# It names the claim that a process runs inside. A `berth run` that is started there draws
+# on that claim, and so never waits behind the process that waits for it.
+_LEASE = "BERTH_LEASE"
+
+_held: list[Claim] = []  # oldest first; after a fork, the parent's too
+
+
+class Claim:
+    """Memory that is held for this process and its children. `berth.claim` makes one."""
+
+    __module__ = "berth"
+
+    id: str
+    """What `berth top` shows and `berth cancel` takes."""
+    device: str
+    """The first device, as PyTorch names it in this process: "cuda:1", "mps" or "cpu"."""
+    devices: list[str]
+    """All of them, for a claim with gpus=N."""
+    bytes: int | None
+    """The claim on each device, or None if they are held whole."""
+
+    def __init__(self, holder: Popen[Any], grant: dict[str, Any], outer_lease: str | None) -> None:
+        self.id = grant["id"]
+        self.device = grant["device"]
+        self.devices = grant["devices"]
+        self.bytes = grant["claim_bytes"]
+        self._simulated = grant["simulated"]
+        self._holder = holder
+        self._owner = os.getpid()
+        self._outer_lease = outer_lease
+
+    def release(self) -> None:
+        """Collects garbage, empties PyTorch's cache, and gives the room to the next in line.
+
+        Tensors that the program still refers to stay on the device, and are then counted as
+        anyone's outside the queue. A second call does nothing, nor does one in a forked child.
+        """
+        if self._owner != os.getpid():
+            return
+        try:
+            _held.remove(self)
+        except ValueError:
+            return
+        try:
+            _free_memory(self.device)
+        finally:
+            remaining = claims()
+            _set_lease(remaining[-1].id if remaining else self._outer_lease)
+            if _stop(self._holder) != 0:  # it was killed, and a claim outlives that
+                _command.run(["cancel", "--", self.id])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy for another process names the devices, and cannot release them."""
+        return {**self.__dict__, "_holder": None, "_owner": None}
+
+    def __repr__(self) -> str:
+        from ._table import size
+
+        amount = size(self.bytes) if self.bytes else "all"
+        notes = " (simulated)" if self._simulated else ""
+        if self._owner == os.getpid() and self not in claims():
+            notes += ", released"
+        return f"<berth.Claim {self.id}: {amount} of {', '.join(self.devices)}{notes}>"
+
+
+def claim(
+    mem: str | int | None = None,
+    *,
+    gpus: int | None = None,
+    devices: str | int | Sequence[str | int] | None = None,
+    timeout: str | float | timedelta | None = None,
+    name: str | None = None,
+    **flags: object,
+) -> Claim:
+    """Waits in line for memory on a GPU, and holds it until it is released or this process ends.
+
+    `mem` is a size such as "20GiB", or bytes; without it the claim takes an idle GPU whole. On
+    a machine with no GPU it is host memory, and the device is "cpu". Any other flag of
+    `berth claim` is a keyword, as in no_wait=True.
+
+    Raises `berth.Timeout` if there is no room in time. An interrupt leaves the line.
+    """
+    import json
+
+    options = {"mem": mem, "gpus": gpus, "devices": devices, "timeout": timeout, "name": name or _script_name(), **flags}
+    env = outside_own_claims(_cuda.environ())
+    holder = _start([f"--pid={os.getpid()}", *_command.flags(options)], env)
+    try:
+        assert holder.stdout and holder.stderr
+        with holder.stdout, holder.stderr:
+            grant = _relay_messages(holder)
+            if not grant:
+                message = holder.stderr.read()
+                raise _command.failure(holder.wait(), message)
+        granted = Claim(holder, json.loads(grant), env.get(_LEASE))
+        _held.append(granted)
+        _set_lease(granted.id)
+        return granted
+    except BaseException:
+        _stop(holder)
+        raise
+
+
+def claims() -> list[Claim]:
+    """Returns the claims that this process holds, oldest first."""
+    return [c for c in _held if c._owner == os.getpid() and c._holder.poll() != 0]
+
+
+def outside_own_claims(env: dict[str, str]) -> dict[str, str]:
+    """Changes env so that a request adds to this process's claims, and does not draw on them."""
+    for c in _held:
+        if c._owner == os.getpid() and env.get(_LEASE) == c.id:
+            env.pop(_LEASE, None)
+            if c._outer_lease:
+                env[_LEASE] = c._outer_lease
+    return env
+
+
+def _start(flags: list[str], env: dict[str, str]) -> Popen[Any]:
+    import fcntl
+    import subprocess
+
+    # Warnings that come after the grant go straight to this process's standard error, so that
+    # no thread has to wait for them: a thread would make fork unsafe.
+    try:
+        later = fcntl.fcntl(2, fcntl.F_DUPFD_CLOEXEC, 3)
+    except OSError:  # a daemon has closed it
+        later = os.open(os.devnull, os.O_WRONLY)
+    command = [_command.executable(), "claim", f"--warnings-fd={later}", *flags]
+    try:
+        # In a session of its own, or Ctrl-C and Jupyter's interrupt would release the claim.
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            pass_fds=[later],
+            start_new_session=True,
+            env=env,
+        )
+    except OSError as error:
+        raise _command.Error(f"cannot run {command[0]}: {error}") from error
+    finally:
+        os.close(later)
+
+
+def _relay_messages(holder: Popen[Any]) -> bytes:
+    """Shows the place in line until the holder prints its grant. Returns that, or nothing if it failed."""
+    assert holder.stdout
+    others = claims()
+    for line in holder.stdout:
+        if line.startswith(b"{"):
+            return bytes(line)
+        _command.show(line)
+        if others:  # a cell that was run twice may be waiting for itself
+            _command.show(f"berth: this process already holds {others}; berth.claims() has them to release\n".encode())
+            others = []
+    return b""
+
+
+def _stop(holder: Popen[Any]) -> int:
+    holder.terminate()
+    return holder.wait()
+
+
+def _set_lease(lease: str | None) -> None:
+    if lease:
+        os.environ[_LEASE] = lease
+    else:
+        os.environ.pop(_LEASE, None)
+
+
+def _free_memory(device: str) -> None:
+    import gc
+
+    gc.collect()
+    torch = sys.modules.get("torch")
+    backend = getattr(torch, "mps" if device == "mps" else "cuda", None)
+    if backend is not None:
+        backend.empty_cache()  # it does not start CUDA
+
+
+def _script_name() -> str:
+    """Returns what other users see of this process, which is never its arguments."""
+    if "ipykernel" in sys.modules:
+        notebook = os.path.basename(os.environ.get("JPY_SESSION_NAME", ""))
+        return notebook[:50] if notebook.endswith(".ipynb") else "notebook"
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    return os.path.basename(script)[:50] if script else "python"

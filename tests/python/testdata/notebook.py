@@ -1,0 +1,63 @@
+"""A real Jupyter kernel claims, is interrupted while it waits, and is killed while it holds."""
+
+import os
+import signal
+
+import berth
+from jupyter_client.manager import KernelManager
+from machine import GIB, eventually, ledger, top
+
+manager = KernelManager(transport="ipc", ip=os.path.abspath("kernel"))
+manager.start_kernel(cwd=os.path.dirname(os.path.abspath(__file__)))
+client = manager.client()
+client.start_channels()
+client.wait_for_ready(timeout=300)
+
+
+def outputs(cell):
+    """Yields what a running cell shows."""
+    while True:
+        message = client.get_iopub_msg(timeout=300)
+        if message["parent_header"].get("msg_id") != cell:
+            continue
+        if message["content"].get("execution_state") == "idle":
+            return
+        if message["msg_type"] in ("stream", "error", "execute_result"):
+            yield message["content"]
+
+
+def run(code):
+    shown = list(outputs(client.execute(code)))
+    assert not any("ename" in content for content in shown), shown
+    return shown
+
+
+try:
+    run("import berth, machine")
+    assert "<table" in run("berth.devices()")[0]["data"]["text/html"]
+
+    with berth.claim("30GiB"):
+        waiting = outputs(client.execute("c = berth.claim('30GiB')"))
+        assert "1st in line" in next(waiting)["text"]
+        assert ledger() == [("running", 30), ("waiting", 30)]
+        manager.interrupt_kernel()
+        assert list(waiting)[-1]["ename"] == "KeyboardInterrupt"
+        assert ledger() == [("running", 30)]
+
+    run("c = berth.claim('30GiB'); assert machine.allocate(c.device, 20) == 40")
+    (job,) = top()["jobs"]
+    assert (job["name"], job["claim_bytes"] // GIB, job["used_bytes"] // GIB) == ("notebook", 30, 20), job
+
+    # An interrupt of another cell leaves the claim alone.
+    sleeping = outputs(client.execute("import time; print(flush=True); time.sleep(600)"))
+    next(sleeping)
+    manager.interrupt_kernel()
+    assert list(sleeping)[-1]["ename"] == "KeyboardInterrupt"
+    run("assert berth.claims() == [c]")
+    assert ledger() == [("running", 30)]
+
+    os.kill(manager.provisioner.pid, signal.SIGKILL)
+    eventually(lambda: ledger() == [])
+finally:
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
