@@ -1,4 +1,4 @@
-// Package berthprom exports a Manager's memory figures to Prometheus.
+// Package berthprom exports a Manager's memory figures, and a model cache's, to Prometheus.
 //
 // Every metric has a device label, such as "cuda:0". Scraping opens no device.
 //
@@ -12,7 +12,11 @@
 //	berth_reserved_peak_bytes
 //	berth_spilled_bytes           moved to the host under pressure
 //	berth_limit_bytes             absent where there is no limit
+//	berth_charged_bytes           of the live bytes, those that other libraries hold
+//	berth_set_aside_bytes         the unused part of reservations
+//	berth_waiting                 callers of Reserve that wait for room
 //	berth_tensors
+//	berth_views
 //	berth_allocations_total
 //	berth_driver_calls_total
 //	berth_page_moves_total
@@ -59,7 +63,6 @@ type reading struct {
 	hasMemory bool
 }
 
-// A name that ends in _total is a counter, and any other a gauge.
 var metrics = []struct {
 	name, help string
 	read       func(*reading) (value int64, known bool)
@@ -82,6 +85,14 @@ var metrics = []struct {
 		func(r *reading) (int64, bool) { return int64(r.Spilled), true }},
 	{"limit_bytes", "The limit on reserved memory.",
 		func(r *reading) (int64, bool) { return int64(r.Limit), r.Limit > 0 }},
+	{"charged_bytes", "Live memory that other libraries hold.",
+		func(r *reading) (int64, bool) { return int64(r.Charged), true }},
+	{"set_aside_bytes", "The unused part of reservations.",
+		func(r *reading) (int64, bool) { return int64(r.SetAside), true }},
+	{"waiting", "Callers that wait for a reservation.",
+		func(r *reading) (int64, bool) { return r.Waiting, true }},
+	{"views", "Live views of tensors.",
+		func(r *reading) (int64, bool) { return r.Views, true }},
 	{"tensors", "Live tensors.",
 		func(r *reading) (int64, bool) { return r.Tensors, true }},
 	{"allocations_total", "Blocks handed out.",
@@ -116,12 +127,8 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 		memory, err := h.Memory()
 		r := reading{Stats: h.Stats(), Memory: memory, hasMemory: err == nil}
 		for i, def := range metrics {
-			kind := prometheus.GaugeValue
-			if strings.HasSuffix(def.name, "_total") {
-				kind = prometheus.CounterValue
-			}
 			if value, known := def.read(&r); known {
-				out <- prometheus.MustNewConstMetric(c.descs[i], kind, float64(value), d.String())
+				out <- prometheus.MustNewConstMetric(c.descs[i], kindOf(def.name), float64(value), d.String())
 			}
 		}
 	}

@@ -5,6 +5,7 @@ package onnx
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -57,42 +58,143 @@ func TestBurstStaysWithinTheLimit(t *testing.T) {
 	}
 }
 
-func TestMeasuredRunsOverlapAndOthersWait(t *testing.T) {
+// The endless run is the first of its shape, and so is each of the others.
+func TestFarLimitStallsNobody(t *testing.T) {
 	r := newRig(t)
-	r.ok(r.cpu.SetLimit(64 * berth.MiB))
+	r.ok(r.cpu.SetLimit(16 * berth.GiB))
 	loop, outer := r.load("loop"), r.load("outer")
-	r.run(loop, tensors{"trips": scalar[int64](r, 5), "x": vector[float32](r, 0)})
-	must(r.runOnes(t.Context(), outer, 1000))
+	stop := startEndless(r, loop)
+	for n := 100; n <= 1000; n += 100 {
+		testenv.Must(r.runOnes(t.Context(), outer, n))
+	}
+	r.wantError(stop(), context.Canceled, "")
+}
+
+// start runs outer in the background.
+func (r *rig) start(ctx context.Context, outer *Model, n int) <-chan error {
+	done := make(chan error, 1)
+	go func() {
+		got, err := r.runOnes(ctx, outer, n)
+		if err == nil && got != float32(n) {
+			err = fmt.Errorf("got %v, want %d", got, n)
+		}
+		done <- err
+	}()
+	return done
+}
+
+func TestNearTheLimitOneUnmeasuredRunGoesAtATime(t *testing.T) {
+	r := newRig(t)
+	r.ok(r.cpu.SetLimit(48 * berth.MiB))
+	loop, outer := r.load("loop"), r.load("outer")
+	g := outer.session.gate
+	testenv.Must(r.runOnes(t.Context(), outer, 1000))
 
 	stop := startEndless(r, loop)
 	for _, n := range []int{1000, 900} { // the same shape, and a smaller one
-		must(r.runOnes(t.Context(), outer, n))
+		testenv.Must(r.runOnes(t.Context(), outer, n))
 	}
-
-	// A larger shape has to run alone.
-	wait := func(ctx context.Context) <-chan error {
-		done := make(chan error, 1)
-		go func() {
-			_, err := r.runOnes(ctx, outer, 1100)
-			done <- err
-		}()
-		testenv.Eventually(t, "the run to reach the gate", func() bool { return len(outer.gate.head) == 1 })
-		return done
-	}
+	isWaiting := func() bool { return len(g.head) == 1 }
 	ctx, cancel := context.WithCancel(t.Context())
-	done := wait(ctx)
+	done := r.start(ctx, outer, 1100)
+	testenv.Eventually(t, "the run to reach the gate", isWaiting)
 	cancel()
-	if err := <-done; !errors.Is(err, context.Canceled) {
-		t.Errorf("a cancelled wait gave %v", err)
-	}
-	done = wait(t.Context())
-	if n := outer.gate.runningNow(); n != 1 {
+	r.wantError(<-done, context.Canceled, "")
+
+	done = r.start(t.Context(), outer, 1100)
+	testenv.Eventually(t, "the run to reach the gate", isWaiting)
+	if n := g.state().running; n != 1 {
 		t.Errorf("%d runs at once", n)
 	}
-	if err := stop(); !errors.Is(err, context.Canceled) {
-		t.Error(err)
-	}
+	r.wantError(stop(), context.Canceled, "")
 	r.ok(<-done)
+}
+
+func TestRunThatOutgrowsItsRoomWaitsForOthers(t *testing.T) {
+	const limit = 48 * berth.MiB
+	r := newRig(t)
+	r.ok(r.cpu.SetLimit(limit))
+	loop, outer := r.load("loop"), r.load("outer")
+	r.run(loop, tensors{"trips": scalar[int64](r, 5), "x": vector[float32](r, 0)})
+	stop := startEndless(r, loop)
+	isBlocked := func() bool { return outer.session.gate.state().blocked == 1 }
+
+	ctx, cancel := context.WithCancel(t.Context())
+	done := r.start(ctx, outer, 3200) // 39 MiB, which leaves too little slack
+	testenv.Eventually(t, "the run to be blocked", isBlocked)
+	cancel()
+	r.wantError(<-done, context.Canceled, "")
+
+	done = r.start(t.Context(), outer, 3200)
+	testenv.Eventually(t, "the run to be blocked", isBlocked)
+	r.wantError(stop(), context.Canceled, "")
+	r.ok(<-done)
+	if s := r.cpu.Stats(); s.PeakReserved > limit || s.Overdrafts > 0 {
+		t.Errorf("%+v", s)
+	}
+}
+
+// Each run holds two blocks of 20 MiB or more at its peak, and its plan says that it needs next to nothing.
+func TestRunsThatBlockEachOtherTakeTurns(t *testing.T) {
+	const limit = 64 * berth.MiB
+	r := newRig(t)
+	r.ok(r.cpu.SetLimit(limit))
+	for range 3 {
+		model := r.load("ones_twice")
+		r.run(model, tensors{"count": vector[int64](r, 1)})
+		var wg sync.WaitGroup
+		for range 8 {
+			inputs := tensors{"count": vector[int64](r, 5<<20)}
+			wg.Go(func() {
+				out, err := model.Run(t.Context(), r.scope, inputs)
+				if err != nil {
+					t.Error(err)
+					return
+				}
+				expect[float32](t, out["total"], nil, 10<<20)
+			})
+		}
+		wg.Wait()
+	}
+	if s := r.cpu.Stats(); s.PeakReserved > limit || s.Overdrafts > 0 {
+		t.Errorf("%+v", s)
+	}
+}
+
+// Requests reserve only their operands, and would fill the limit with those.
+func TestReservationsLeaveRoomForRuns(t *testing.T) {
+	const limit = 32 * berth.MiB
+	r := newRig(t)
+	r.ok(r.cpu.SetLimit(limit))
+	outer := r.load("outer")
+	testenv.Must(r.runOnes(t.Context(), outer, 2000))
+	var wg sync.WaitGroup
+	for range 32 {
+		wg.Go(func() {
+			s := testenv.Must(r.cpu.Reserve(t.Context(), 2*berth.MiB))
+			defer s.Close()
+			x := testenv.Must(berth.Zeros(s, berth.Float32, 2000))
+			if _, err := outer.Run(t.Context(), s, tensors{"x": x}); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	wg.Wait()
+	if s := r.cpu.Stats(); s.PeakReserved > limit || s.Overdrafts > 0 {
+		t.Errorf("%+v", s)
+	}
+}
+
+func TestRunDrawsOnItsReservation(t *testing.T) {
+	r := newRig(t)
+	r.ok(r.cpu.SetLimit(32 * berth.MiB))
+	outer := r.load("outer")
+	r.onSleep(1, func() { t.Error("it waited for room") })
+	s := testenv.Must(r.cpu.Reserve(t.Context(), 31*berth.MiB))
+	defer s.Close()
+	for range 3 {
+		testenv.Must(outer.Run(t.Context(), s, tensors{"x": testenv.Must(berth.Zeros(s, berth.Float32, 2000))}))
+	}
 }
 
 func TestRunThatCannotFit(t *testing.T) {
@@ -108,7 +210,7 @@ func TestRunThatCannotFit(t *testing.T) {
 		}
 		expect[float32](t, r.run(ones, tensors{"count": vector[int64](r, 1000)})["total"], nil, 1000)
 	}
-	if _, err := big.Run(t.Context(), r.scope, tensors{"x": must(berth.Zeros(r.scope, berth.Float32, 2048, 1))}); !errors.Is(err, berth.ErrOutOfMemory) {
+	if _, err := big.Run(t.Context(), r.scope, tensors{"x": testenv.Must(berth.Zeros(r.scope, berth.Float32, 2048, 1))}); !errors.Is(err, berth.ErrOutOfMemory) {
 		t.Errorf("an output of 32 MiB gave %v", err)
 	}
 	if s := r.cpu.Stats(); s.PeakReserved > limit {
@@ -119,9 +221,9 @@ func TestRunThatCannotFit(t *testing.T) {
 func TestRunLargerThanTheDeviceFailsAtOnce(t *testing.T) {
 	r := newRig(t)
 	r.onSleep(3, func() { t.Error("it waited for room") })
-	column := must(r.scope.Empty(berth.Float32, 1))
-	addr := must(column.Borrow())
-	huge := must(r.cpu.UnsafeWrap(addr.Addr(), nil, berth.Float32, 1<<36, 1)) // refused before it is read
+	column := testenv.Must(r.scope.Empty(berth.Float32, 1))
+	addr := testenv.Must(column.Borrow())
+	huge := testenv.Must(r.cpu.UnsafeWrap(addr.Addr(), nil, berth.Float32, 1<<36, 1)) // refused before it is read
 	defer func() { r.ok(errors.Join(huge.Free(), addr.Release())) }()
 	if _, err := r.load("big").Run(t.Context(), r.scope, tensors{"x": huge}); !errors.Is(err, berth.ErrOutOfMemory) {
 		t.Errorf("an output of 1 PiB gave %v", err)
@@ -137,8 +239,9 @@ func TestOvershootIsCounted(t *testing.T) {
 	r := newRig(t)
 	r.ok(r.cpu.SetLimit(32 * berth.MiB))
 	ones := r.load("ones")
+	r.onSleep(3, func() {})
 	r.run(ones, tensors{"count": vector[int64](r, 1)})
-	must(r.scope.Empty(berth.Uint8, 24<<20))
+	testenv.Must(r.scope.Empty(berth.Uint8, 24<<20))
 	expect[float32](t, r.run(ones, tensors{"count": vector[int64](r, 1<<22)})["total"], nil, 1<<22)
 	if s := r.cpu.Stats(); s.Overdrafts == 0 {
 		t.Errorf("%+v", s)
@@ -149,8 +252,8 @@ func TestWaitingForTensorsOutsideRuns(t *testing.T) {
 	r := newRig(t)
 	r.ok(r.cpu.SetLimit(32 * berth.MiB))
 	outer := r.load("outer")
-	must(r.runOnes(t.Context(), outer, 2000))
-	hog := must(r.scope.Empty(berth.Uint8, 24<<20))
+	testenv.Must(r.runOnes(t.Context(), outer, 2000))
+	hog := testenv.Must(r.scope.Empty(berth.Uint8, 24<<20))
 
 	sleeps := 0
 	r.onSleep(3, func() { sleeps++ })
@@ -158,7 +261,7 @@ func TestWaitingForTensorsOutsideRuns(t *testing.T) {
 		t.Errorf("after %d waits: %v", sleeps, err)
 	}
 	r.onSleep(math.MaxInt, func() { r.ok(hog.Free()) })
-	must(r.runOnes(t.Context(), outer, 2000))
+	testenv.Must(r.runOnes(t.Context(), outer, 2000))
 	if s := r.cpu.Stats(); s.Overdrafts > 0 {
 		t.Errorf("%+v", s)
 	}
@@ -169,7 +272,7 @@ func TestPlannedRunTakesTwoBlocks(t *testing.T) {
 	const want = 2 // the workspace and the output
 	for _, name := range []string{"outer", "outer_unique"} {
 		model := r.load(name)
-		inputs := tensors{"x": must(berth.Zeros(r.scope, berth.Float32, 500))}
+		inputs := tensors{"x": testenv.Must(berth.Zeros(r.scope, berth.Float32, 500))}
 		r.run(model, inputs)
 		before := r.cpu.Stats().Allocs
 		r.run(model, inputs)

@@ -4,7 +4,6 @@ package onnx
 
 import (
 	"errors"
-	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -34,39 +33,54 @@ func checkBrokenProvider(r *rig) {
 		r.Errorf("a provider that does not start gave %v", err)
 	}
 	r.ok(r.manager.SetCurrent(berth.CUDA(0)))
+	log := r.captureLog()
 	model := r.load("mlp")
-	if model.Device() != berth.CPU() {
-		r.Errorf("with no device named, it chose %v", model.Device())
+	if model.Device() != berth.CPU() || !strings.Contains(log.String(), "no libcudnn.so.9") {
+		r.Errorf("with no device named, it chose %v and logged %q", model.Device(), log)
 	}
 	r.ok(model.Close())
 }
 
-// TestCUDAPath runs our side of the CUDA path. The runtime's CUDA provider is not involved.
+// checkOtherProviders relies on the pretended providers' refusing all, with what they were given.
+func checkOtherProviders(r *rig) {
+	for _, c := range []struct {
+		provider Provider
+		is       error
+		want     string
+	}{
+		{Provider{"xnnpack", map[string]string{"b": "2", "a": "1"}}, berth.ErrUnavailable, "cannot start Xnnpack: XNNPACK a=1 b=2;"},
+		{Provider{"TensorRT", map[string]string{"trt_fp16_enable": "1"}}, berth.ErrUnavailable, "TensorRT device_id=1 trt_fp16_enable=1;"},
+		{Provider{"CUDAExecutionProvider", map[string]string{"device_id": "0"}}, nil, "Options.Device"},
+		{Provider{"cuda", map[string]string{"enable_cuda_graph": "1"}}, nil, "first run's tensors"},
+	} {
+		_, err := Load(r.manager, modelPath(r, "mlp"), Options{Providers: []Provider{c.provider}})
+		r.wantError(err, c.is, c.want)
+	}
+	_, err := Load(r.manager, modelPath(r, "mlp"), Options{Device: berth.CPU(), Providers: []Provider{{Name: "CUDA"}}})
+	r.wantError(err, berth.ErrUnavailable, "need a CUDA device")
+}
+
+// TestCUDAPath checks the values on our side of the CUDA path, which the real provider cannot
+// compute on a simulated driver.
 func TestCUDAPath(t *testing.T) {
-	peers := testenv.Peers(t)
-	_, err := exec.LookPath("cc")
-	testenv.Need(t, err == nil, "no C compiler")
-	if !testenv.InChild(t) {
+	if !inChild(t) {
 		return
 	}
-	library := filepath.Join(t.TempDir(), "libonnxruntime.so")
-	cc := exec.Command("cc", "-shared", "-fPIC", "-o", library, "-I", filepath.Join(peers, "include/onnxruntime/core/session"),
-		"-DREAL_RUNTIME="+strconv.Quote(filepath.Join(peers, "lib/libonnxruntime.so")), "testdata/pretend_cuda.c", "-ldl")
-	if out, err := cc.CombinedOutput(); err != nil {
-		t.Fatalf("%v\n%s", err, out)
-	}
+	real := strconv.Quote(filepath.Join(testenv.Peers(t), "lib/libonnxruntime.so"))
+	library := compile(t, "libonnxruntime.so", "testdata/pretend_cuda.c", "-DREAL_RUNTIME="+real, "-ldl")
 	r := newRig(t)
 	t.Setenv(ort.Variable, library)
 	config := r.machine.Config()
 	config.Platform = backends.Of(hostGPU{host.New(), 0}, hostGPU{host.New(), 1})
 	config.Headroom = 0
-	r.manager = must(berth.New(config))
+	r.manager = testenv.Must(berth.New(config))
 	t.Cleanup(func() { r.ok(r.manager.Close()) })
 	checkBrokenProvider(r)
 	r.ok(r.manager.SetCurrent(berth.CUDA(1)))
-	r.cpu = must(r.manager.Handle(berth.CPU()))
+	checkOtherProviders(r)
+	r.cpu = testenv.Must(r.manager.Handle(berth.CPU()))
 	r.scope = berth.NewScope(r.cpu)
-	gpu := must(r.manager.Handle(berth.CUDA(1)))
+	gpu := testenv.Must(r.manager.Handle(berth.CUDA(1)))
 	r.ok(gpu.SetLimit(64 * berth.MiB))
 
 	outer, unique, loop, table := r.load("outer"), r.load("outer_unique"), r.load("loop"), r.load("table")

@@ -3,17 +3,18 @@ package onnx
 // The runtime's allocations come in through a heap, and are of two kinds.
 //
 // A chunk lies in a workspace: one block that a run got from the pool when it was
-// admitted, within the limit. A run whose shapes were seen before needs nothing
-// else, so it cannot overshoot, and its callbacks never reach the pool. While it
-// follows its plan's script they do not even reach Go, and the heap catches up later.
+// admitted. A run whose shapes were seen before needs nothing else, so its callbacks
+// never reach the pool. While it follows its plan's script they do not even reach Go,
+// and the heap catches up later.
 //
-// A block is a tensor of its own from the pool's overdraft, which never waits or
-// refuses. Weights are blocks. So are outputs, which outlive their run, and
-// whatever does not fit the workspace, which for a first run is everything.
+// A block is a tensor of its own from the pool. Weights are blocks. So are outputs, which
+// outlive their run, and whatever does not fit the workspace, which for a first run is
+// everything.
 //
 // On a GPU the runtime frees memory as soon as the kernels that use it are queued,
-// counting on the order of its stream. So what a run frees is only given to the
-// same run, and returns to the pool when that has finished.
+// counting on the order of its stream. So a block that a run has freed stays with that
+// run, which may use it again. It returns to the pool when the run has finished, or
+// earlier, after a wait for the device, if the run is short of room.
 
 import (
 	"slices"
@@ -24,119 +25,82 @@ import (
 	"github.com/berth/berth/internal/ort"
 )
 
-const (
-	alignment = 512 // the pool's, so that chunks and blocks count alike
-
-	// small is the size up to which getting memory takes a noticeable part of a run.
-	small = 16 << 10
-)
-
-// A block is a tensor that is borrowed for as long as it lives.
-type block struct {
-	tensor *berth.Tensor
-	buffer *berth.Buffer
-	addr   uintptr
-	size   int64
-
-	owner   *usage // the run in progress that asked for it, if any
-	ordinal int
-	claimed bool // an output is a view of it
-	standby bool
-}
-
-func newBlock(a berth.Allocator, name string, dt berth.DType, shape ...int) (*block, error) {
-	t, err := a.Empty(dt, shape...)
-	if err != nil {
-		return nil, err
-	}
-	t.SetName(name)
-	buffer, err := t.Borrow()
-	if err != nil {
-		_ = t.Free() // the first error says more
-		return nil, err
-	}
-	return &block{tensor: t, buffer: buffer, addr: buffer.Addr(), size: int64(t.NBytes())}, nil
-}
-
-// free gives the block back. That fails only if its Manager was closed, which
-// leaves nothing to do.
-func (b *block) free() {
-	_ = b.buffer.Release()
-	_ = b.tensor.Free()
-}
+// small is the size up to which getting memory takes a noticeable part of a run.
+const small = 16 << 10
 
 // A heap serves one model's allocations on one device.
 type heap struct {
-	handle    *berth.Handle
-	overdraft berth.Allocator
-	gpu       bool
-	model     string
+	handle *berth.Handle
+	onGPU  bool
+
+	workspaceName, intermediate string // the names of those blocks
 
 	// standby is a small workspace that stays with the model, while no run has it.
 	standby atomic.Pointer[block]
 
-	mu       sync.Mutex
-	label    string
-	blocks   map[uintptr]*block
-	runs     []*usage
-	orphans  []workspace // of ended runs, in which an operator keeps a chunk
-	deferred []*block    // on a GPU, freed outside any run
-	err      error       // why the pool gave no block outside any run
+	mu        sync.Mutex
+	allocator berth.Allocator // for blocks outside any run; it never waits
+	name      string          // of those blocks
+	blocks    map[uintptr]*block
+	runs      []*usage
+	orphans   []workspace // of ended runs, in which an operator keeps a chunk
+	deferred  []*block    // on a GPU, freed outside any run
+	err       error       // why the pool gave no block outside any run
 }
 
-func newHeap(h *berth.Handle, model string) *heap {
+// newHeap returns a heap that takes the model's weights from an overdraft allocator.
+func newHeap(h *berth.Handle, model string, weights berth.Allocator) *heap {
 	return &heap{
-		handle:    h,
-		overdraft: h.Overdraft(),
-		gpu:       h.Device().Kind() != berth.KindCPU,
-		model:     model,
-		label:     model + ": weights",
-		blocks:    map[uintptr]*block{},
+		handle:        h,
+		onGPU:         h.Device().Kind() != berth.KindCPU,
+		workspaceName: model + ": workspace",
+		intermediate:  model + ": intermediate",
+		allocator:     weights,
+		name:          model + ": weights",
+		blocks:        map[uintptr]*block{},
 	}
 }
 
-// loaded names later blocks for what they are.
-func (h *heap) loaded() {
+// endLoad tells the heap that later blocks are not weights.
+func (h *heap) endLoad() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.label = h.model + ": intermediate"
+	h.allocator = h.handle.Overdraft()
+	h.name = h.intermediate
 }
 
-// addStandby gives the heap its standby workspace.
+// addStandby gives the heap its standby workspace, while the model loads.
 func (h *heap) addStandby() error {
-	b, err := h.workspace(small)
-	if err == nil {
-		b.standby = true
-		h.standby.Store(b)
+	b, err := h.newWorkspace(h.allocator, small)
+	if err != nil {
+		return err
 	}
-	return err
+	b.isStandby = true
+	h.standby.Store(b)
+	return nil
 }
 
-// workspace returns a block of at least n bytes, within the limit.
-func (h *heap) workspace(n int64) (*block, error) {
+// newWorkspace returns a block of at least n bytes.
+func (h *heap) newWorkspace(a berth.Allocator, n int64) (*block, error) {
 	if n <= small {
 		if b := h.standby.Swap(nil); b != nil {
 			return b, nil
 		}
 	}
-	return newBlock(h.handle, h.model+": workspace", berth.Uint8, int(n))
+	return newBlock(a, h.workspaceName, berth.Uint8, int(n))
 }
 
-// current returns the run that is allocating, caught up. A run works on its caller's thread,
-// and the runtime's helper threads can be told apart only while one run is going.
-//
-// h.mu must be held.
-func (h *heap) current() *usage {
-	switch {
-	case len(h.runs) == 0:
-		return nil
-	case len(h.runs) == 1 && !h.runs[0].scripted:
+// currentRunLocked returns the run that is allocating, caught up. A run works on its
+// caller's thread, and the runtime's helper threads can be told apart only while one run
+// is going.
+func (h *heap) currentRunLocked() *usage {
+	if len(h.runs) == 1 && !h.runs[0].scripted {
 		return h.runs[0]
 	}
 	thread := ort.Thread()
 	for _, u := range h.runs {
 		if u.thread == thread {
-			u.catchUp(false)
+			u.catchUp()
 			return u
 		}
 	}
@@ -148,69 +112,76 @@ func (h *heap) Alloc(n int64) uintptr {
 	n = roundUp(n)
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	u := h.current()
+	u := h.currentRunLocked()
 	if u == nil {
-		b, err := h.newBlock(n)
+		b, err := newBlock(h.allocator, h.name, berth.Uint8, int(n))
 		if err != nil {
 			h.err = err
 			return 0
 		}
+		h.blocks[b.addr] = b
 		return b.addr
 	}
 
-	if u.held+n > u.allowance {
-		// The run can never fit. Stopping it takes effect at the next operator, and
-		// until then it overshoots. A request that is large enough to harm the process
-		// fails at once instead; helper threads cannot take an exception.
-		u.wanted.Store(max(u.wanted.Load(), u.held+n))
-		u.call.Stop()
-		if n > max(u.allowance/8, 1<<20) && u.thread == ort.Thread() {
-			return 0
-		}
+	if u.held+n > u.run.ticket.allowance {
+		u.stopOverBudget(u.held + n)
 	}
-	apart := slices.Contains(u.apart, u.count)
-	if u.space.block != nil && !apart {
+	isOutput := slices.Contains(u.outputOrdinals, u.count)
+	if u.space.block != nil && !isOutput {
 		if addr := u.placeChunk(n); addr != 0 {
 			return addr
 		}
 	}
-	b := h.takeSpare(u, n)
+	b := u.takeFreedBlock(n)
 	if b == nil {
-		if b, u.err = h.newBlock(n); u.err != nil {
+		var err error
+		if b, err = h.newBlockUnlocking(u, n); err != nil {
+			u.err = err
 			return 0
 		}
 	}
-	b.owner, b.ordinal = u, u.count
-	u.count++
-	u.blocks++
-	u.overflowed = u.overflowed || !apart
-	u.record(b.ordinal, b.size, b.size)
+	h.blocks[b.addr] = b
+	u.addBlock(b)
+	u.overflowed = u.overflowed || !isOutput
 	return b.addr
 }
 
-func roundUp(n int64) int64 { return (n + alignment - 1) &^ (alignment - 1) }
-
-// h.mu must be held.
-func (h *heap) newBlock(n int64) (*block, error) {
-	b, err := newBlock(h.overdraft, h.label, berth.Uint8, int(n))
-	if err == nil {
-		h.blocks[b.addr] = b
+// newBlockUnlocking lets go of h.mu meanwhile, since the run may wait for the model's
+// other runs to free their memory.
+func (h *heap) newBlockUnlocking(u *usage, n int64) (*block, error) {
+	hoards := u.freedBytes > max(u.peak, maxFreedBytes)
+	h.mu.Unlock()
+	defer h.mu.Lock()
+	if hoards {
+		if err := h.returnFreedBlocks(u); err != nil {
+			return nil, err
+		}
 	}
-	return b, err
+	return u.run.newBlock(n)
 }
 
-// takeSpare finds a block of exactly n bytes that u has freed.
-//
-// h.mu must be held.
-func (h *heap) takeSpare(u *usage, n int64) *block {
-	i := slices.IndexFunc(u.spare, func(b *block) bool { return b.size == n && !b.claimed })
-	if i < 0 {
-		return nil
+// maxFreedBytes is how much a run on a GPU may keep in freed blocks, unless its peak is
+// more, before it waits for the device although there is room.
+const maxFreedBytes = 256 << 20
+
+func (h *heap) hasFreedBlocks(u *usage) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return len(u.freed) > 0
+}
+
+// returnFreedBlocks waits for the kernels that u has queued, and gives the pool the blocks
+// that it has freed.
+func (h *heap) returnFreedBlocks(u *usage) error {
+	h.mu.Lock()
+	freed := u.freed
+	u.freed, u.freedBytes = nil, 0
+	h.mu.Unlock()
+	err := h.handle.Synchronize() // if it fails, the device runs nothing any more
+	for _, b := range freed {
+		b.free()
 	}
-	b := u.spare[i]
-	u.spare = slices.Delete(u.spare, i, i+1)
-	h.blocks[b.addr] = b
-	return b
+	return err
 }
 
 // Free implements [ort.Allocator].
@@ -221,7 +192,7 @@ func (h *heap) Free(addr uintptr) {
 		if !u.space.holds(addr) {
 			continue
 		}
-		if u.scripted && h.current() != u {
+		if u.scripted && h.currentRunLocked() != u {
 			u.freedElsewhere = append(u.freedElsewhere, addr)
 		} else {
 			u.freeChunk(addr)
@@ -230,61 +201,59 @@ func (h *heap) Free(addr uintptr) {
 	}
 	b := h.blocks[addr]
 	if b == nil {
-		h.freeOrphan(addr)
+		h.freeOrphanLocked(addr)
 		return
 	}
 	delete(h.blocks, addr)
-	if u := b.owner; u != nil {
-		u.blocks--
-		u.record(b.ordinal, 0, -b.size)
+	if b.owner != nil {
+		b.owner.removeBlock(b)
 	}
-	h.retire(b, b.owner)
+	h.retireLocked(b, b.owner)
 }
 
-// h.mu must be held.
-func (h *heap) freeOrphan(addr uintptr) {
-	for i := range h.orphans {
-		if w := &h.orphans[i]; w.holds(addr) {
-			if w.chunks.remove(int64(addr - w.addr)); len(w.chunks) == 0 {
-				h.retire(w.block, nil)
-				h.orphans = slices.Delete(h.orphans, i, i+1)
-			}
-			return
-		}
+func (h *heap) freeOrphanLocked(addr uintptr) {
+	i := slices.IndexFunc(h.orphans, func(w workspace) bool { return w.holds(addr) })
+	if i < 0 {
+		return
+	}
+	w := &h.orphans[i]
+	w.chunks.remove(int64(addr - w.addr))
+	if len(w.chunks) == 0 {
+		h.retireLocked(w.block, nil)
+		h.orphans = slices.Delete(h.orphans, i, i+1)
 	}
 }
 
-// retire frees b once no kernel can be using it.
-//
-// h.mu must be held.
-func (h *heap) retire(b *block, owner *usage) {
-	if !h.gpu {
+// retireLocked frees b, or has it freed once no kernel can be using it.
+func (h *heap) retireLocked(b *block, owner *usage) {
+	if !h.onGPU {
 		b.free()
 		return
 	}
 	if owner == nil {
-		owner = h.current()
+		owner = h.currentRunLocked()
 	}
-	if owner != nil {
-		owner.spare = append(owner.spare, b)
-	} else {
+	if owner == nil {
 		h.deferred = append(h.deferred, b)
+		return
 	}
+	owner.freed = append(owner.freed, b)
+	owner.freedBytes += b.size
 }
 
 // begin sends the calling thread's allocations to u, and through script at first.
 func (h *heap) begin(u *usage, script []ort.Step) {
 	u.thread = ort.Thread()
-	u.scripted = u.space.block != nil && u.call.StartScript(u.thread, u.space.addr, script)
+	u.scripted = u.space.block != nil && u.run.call.StartScript(u.thread, u.space.addr, script)
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.runs = append(h.runs, u)
 }
 
-// end gives back u's memory. The device must have finished the run's work.
+// end frees u's memory. The device must have finished the run's work.
 func (h *heap) end(u *usage) {
 	h.mu.Lock()
-	u.catchUp(true)
+	u.catchUpAtEnd()
 	i := slices.Index(h.runs, u)
 	h.runs = slices.Delete(h.runs, i, i+1)
 	if u.blocks > 0 { // an operator keeps something for later runs
@@ -300,33 +269,33 @@ func (h *heap) end(u *usage) {
 	}
 	h.mu.Unlock()
 
-	if b := u.space.block; b != nil && b.standby {
+	if b := u.space.block; b != nil && b.isStandby {
 		h.standby.Store(b)
 	} else if b != nil {
 		b.free()
 	}
 	u.space.block = nil
-	for _, b := range u.spare {
+	for _, b := range u.freed {
 		b.free()
 	}
-	u.spare = nil
+	u.freed = nil
 }
 
-// claim returns the block at addr if u allocated it and no other output has it.
+// claimOutput returns the block at addr if u allocated it and no other output has it.
 // Otherwise it says whether the address is in u's workspace.
-func (h *heap) claim(u *usage, addr uintptr) (b *block, inWorkspace bool) {
+func (h *heap) claimOutput(u *usage, addr uintptr) (b *block, inWorkspace bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if b = h.blocks[addr]; b != nil && b.owner == u && !b.claimed {
-		b.claimed = true
-		return b, false
+	b = h.blocks[addr]
+	if b == nil || b.owner != u || b.isOutput {
+		return nil, u.space.holds(addr)
 	}
-	return nil, u.space.holds(addr)
+	b.isOutput = true
+	return b, false
 }
 
-// settle frees the deferred blocks and the standby, and returns the size of the live ones. No run
-// may be in progress.
-func (h *heap) settle() (live int64, err error) {
+// freeIdle frees the deferred blocks and the standby. No run may be in progress.
+func (h *heap) freeIdle() (err error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if len(h.deferred) > 0 {
@@ -339,10 +308,17 @@ func (h *heap) settle() (live int64, err error) {
 	if b := h.standby.Swap(nil); b != nil {
 		b.free()
 	}
+	return err
+}
+
+func (h *heap) bytesInBlocks() int64 {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	var total int64
 	for _, b := range h.blocks {
-		live += b.size
+		total += b.size
 	}
-	return live, err
+	return total
 }
 
 func (h *heap) failure() error {

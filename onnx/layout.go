@@ -21,8 +21,12 @@ type chunk struct {
 // place adds a chunk if it can end at or before limit.
 func (l *layout) place(ordinal int, size, limit int64) (offset int64, ok bool) {
 	i := 0
-	for ; i < len(*l) && (*l)[i].offset-offset < size; i++ {
-		offset = (*l)[i].offset + (*l)[i].size
+	for _, c := range *l {
+		if offset+size <= c.offset {
+			break
+		}
+		offset = c.offset + c.size
+		i++
 	}
 	if offset+size > limit {
 		return 0, false

@@ -3,13 +3,19 @@
 package onnx
 
 import (
+	"context"
 	"errors"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
+	"reflect"
+	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
+	"testing/fstest"
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/berthtest"
@@ -37,12 +43,17 @@ func TestLoadErrors(t *testing.T) {
 		{dir, Options{}, nil, "not a file"},
 		{write("empty.onnx", nil), Options{}, nil, "is empty"},
 		{write("lfs.onnx", []byte("version https://git-lfs.github.com/spec/v1\n")), Options{}, nil, "git lfs pull"},
-		{write("cut.onnx", must(os.ReadFile(mlp))[:9000]), Options{}, nil, "truncated"},
-		{write("alone.onnx", must(os.ReadFile(modelPath(t, "external")))), Options{}, fs.ErrNotExist, `"external.data", which is missing`},
-		{write("cut/short.onnx", must(os.ReadFile(modelPath(t, "external")))), Options{}, nil, "3 bytes of at least 4194304"},
+		{write("cut.onnx", testenv.Must(os.ReadFile(mlp))[:9000]), Options{}, nil, "truncated"},
+		{write("alone.onnx", testenv.Must(os.ReadFile(modelPath(t, "external")))), Options{}, fs.ErrNotExist, `"external.data", which is missing`},
+		{write("cut/short.onnx", testenv.Must(os.ReadFile(modelPath(t, "external")))), Options{}, nil, "3 bytes of at least 4194304"},
 		{"", Options{}, nil, "path is empty"},
 		{modelPath(t, "strings"), Options{}, berth.ErrDType, `input "words"`},
 		{mlp, Options{Threads: -1}, nil, "Threads is -1"},
+		{mlp, Options{Optimization: 9}, nil, "Optimization is 9"},
+		{mlp, Options{Settings: map[string]string{"session.use_env_allocators": "0"}}, nil, "leave it out"},
+		{mlp, Options{Providers: []Provider{{Name: "Abacus"}}}, berth.ErrUnavailable, `no provider "Abacus", only`},
+		{mlp, Options{CustomOps: []string{filepath.Join(dir, "none.so")}}, nil, "none.so do not load"},
+		{modelPath(t, "custom"), Options{}, nil, "Twice"},
 		{mlp, Options{Device: berth.CUDA(0)}, berth.ErrUnavailable, "CPU build"},
 		{mlp, Options{Device: berth.CUDA(5)}, berth.ErrUnavailable, "cuda:5"},
 	} {
@@ -54,8 +65,9 @@ func TestLoadErrors(t *testing.T) {
 	if live := r.cpu.Stats().Live; live != 0 {
 		t.Errorf("failed loads left %v", live)
 	}
-	if d := r.load("mlp").Device(); d != berth.CPU() {
-		t.Errorf("a CPU build of the runtime chose %v", d)
+	log := r.captureLog()
+	if d := r.load("mlp").Device(); d != berth.CPU() || !strings.Contains(log.String(), "CPU build") {
+		t.Errorf("a CPU build of the runtime chose %v and logged %q", d, log)
 	}
 }
 
@@ -86,7 +98,8 @@ func TestWeightsAreInThePool(t *testing.T) {
 			}
 			r.ok(model.Close())
 			r.ok(r.cpu.SetLimit(size / 2))
-			if _, err := Load(r.manager, modelPath(t, name), Options{}); !errors.Is(err, berth.ErrOutOfMemory) {
+			_, err := Load(r.manager, modelPath(t, name), Options{})
+			if full, ok := errors.AsType[*berth.OutOfMemoryError](err); !ok || full.Requested < size || full.Limit != size/2 {
 				t.Errorf("with a limit of half the weights: %v", err)
 			}
 		})
@@ -98,11 +111,11 @@ func TestTableIsLent(t *testing.T) {
 	r := newRig(t)
 	for _, name := range []string{"table", "external"} {
 		model := r.load(name)
-		r.ok(berth.Access(model.weights[0].tensor, func(v []float32) error {
+		r.ok(berth.Access(model.session.tables[0].tensor, func(v []float32) error {
 			v[1024] = -1
 			return nil
 		}))
-		rows := must(berth.Values[float32](r.run(model, tensors{"ids": vector[int64](r, 1, 1023)})["rows"]))
+		rows := testenv.Must(berth.Values[float32](r.run(model, tensors{"ids": vector[int64](r, 1, 1023)})["rows"]))
 		if got := []float32{rows[0], rows[1], rows[2047]}; !slices.Equal(got, []float32{-1, 1025, 1<<20 - 1}) {
 			t.Errorf("%s: got %v", name, got)
 		}
@@ -114,7 +127,7 @@ func TestLoadAndClose100Times(t *testing.T) {
 	for range 100 {
 		model := r.load("mlp")
 		s := berth.NewScope(r.cpu)
-		must(model.Run(t.Context(), s, tensors{"x": must(berth.Zeros(s, berth.Float32, 2, 64))}))
+		testenv.Must(model.Run(t.Context(), s, tensors{"x": testenv.Must(berth.Zeros(s, berth.Float32, 2, 64))}))
 		r.ok(errors.Join(s.Close(), model.Close()))
 	}
 	r.ok(r.cpu.EmptyCache())
@@ -125,10 +138,10 @@ func TestLoadAndClose100Times(t *testing.T) {
 
 func TestManagerClosedUnderAModel(t *testing.T) {
 	r := newRig(t)
-	m := must(berth.New(r.machine.Config()))
-	model := must(Load(m, modelPath(t, "mlp"), Options{}))
+	m := testenv.Must(berth.New(r.machine.Config()))
+	model := testenv.Must(Load(m, modelPath(t, "mlp"), Options{}))
 	_ = m.Close() // it may report the model's borrows
-	if _, err := model.Run(t.Context(), r.scope, tensors{"x": must(berth.Zeros(r.scope, berth.Float32, 1, 64))}); !errors.Is(err, berth.ErrClosed) {
+	if _, err := model.Run(t.Context(), r.scope, tensors{"x": testenv.Must(berth.Zeros(r.scope, berth.Float32, 1, 64))}); !errors.Is(err, berth.ErrClosed) {
 		t.Errorf("got %v", err)
 	}
 	r.ok(model.Close())
@@ -142,4 +155,134 @@ func TestMissingRuntime(t *testing.T) {
 	if !errors.Is(err, berth.ErrUnavailable) || !strings.Contains(err.Error(), ort.Variable) {
 		t.Errorf("got %v", err)
 	}
+}
+
+func TestLoadsAtOnceStayWithinTheLimit(t *testing.T) {
+	const limit = 14 * berth.MiB
+	r := newRig(t)
+	r.ok(r.cpu.SetLimit(limit))
+	r.onSleep(20, func() {})
+	path := modelPath(t, "table")
+	models := make([]*Model, 10)
+	var wg sync.WaitGroup
+	for i := range models {
+		wg.Go(func() {
+			var err error
+			models[i], err = Load(r.manager, path, Options{})
+			if _, isFull := errors.AsType[*berth.OutOfMemoryError](err); err != nil && (!isFull || errors.Is(err, context.DeadlineExceeded)) {
+				t.Error(err)
+			}
+		})
+	}
+	wg.Wait()
+	models = slices.DeleteFunc(models, func(m *Model) bool { return m == nil })
+	if s := r.cpu.Stats(); len(models) != 3 || s.PeakReserved > limit || s.Overdrafts > 0 || berth.SizeOf(models) != s.Live {
+		t.Errorf("%d models of %v: %+v", len(models), berth.SizeOf(models), s)
+	}
+	r.ok(berth.Free(models))
+	if s := r.cpu.Stats(); s.Live != 0 || s.SetAside != 0 || berth.SizeOf(models) != 0 {
+		t.Errorf("after Free: %+v", s)
+	}
+}
+
+func TestDroppedModelIsALeak(t *testing.T) {
+	r := newRig(t)
+	config := r.machine.Config()
+	config.Logger = slog.New(slog.DiscardHandler)
+	m := testenv.Must(berth.New(config))
+	defer m.Close()
+	cpu := testenv.Must(m.Handle(berth.CPU()))
+	r.ok(testenv.Must(Load(m, modelPath(t, "mlp"), Options{})).Close())
+	testenv.Must(Load(m, modelPath(t, "conv"), Options{}))
+	testenv.Eventually(t, "the model to be reclaimed", func() bool {
+		runtime.GC()
+		return cpu.Stats().Live == 0
+	})
+	if leaks := cpu.Stats().Leaks; leaks != 1 {
+		t.Errorf("%d leaks", leaks)
+	}
+}
+
+func TestLoadFromMemory(t *testing.T) {
+	r := newRig(t)
+	temporary := t.TempDir()
+	read := func(name string) []byte { return testenv.Must(os.ReadFile(modelPath(t, name))) }
+	fsys := fstest.MapFS{
+		"in/table.onnx":    {Data: read("table")},
+		"in/external.onnx": {Data: read("external")},
+		"in/external.data": {Data: testenv.Must(os.ReadFile(strings.TrimSuffix(modelPath(t, "external"), "onnx") + "data"))},
+		"alone.onnx":       {Data: read("external")},
+	}
+	t.Setenv("TMPDIR", temporary)
+	data := read("table")
+	models := []*Model{
+		testenv.Must(LoadBytes(t.Context(), r.manager, data, Options{})),
+		testenv.Must(LoadFS(t.Context(), r.manager, fsys, "in/table.onnx", Options{})),
+		testenv.Must(LoadFS(t.Context(), r.manager, fsys, "in/external.onnx", Options{})),
+	}
+	clear(data) // it was not kept
+	for i, model := range models {
+		if rows := testenv.Must(berth.Values[float32](r.run(model, tensors{"ids": vector[int64](r, 3)})["rows"])); rows[1] != 3073 {
+			t.Errorf("model %d gave %v", i, rows[1])
+		}
+		r.ok(model.Close())
+	}
+
+	cancelled, cancel := context.WithCancel(t.Context())
+	cancel()
+	failure := func(_ *Model, err error) error { return err }
+	r.wantError(failure(LoadContext(cancelled, r.manager, modelPath(t, "mlp"), Options{})), context.Canceled, "mlp.onnx")
+	r.wantError(failure(LoadBytes(t.Context(), r.manager, nil, Options{})), nil, "empty")
+	r.wantError(failure(LoadBytes(t.Context(), r.manager, []byte("<html>"), Options{})), nil, "not an ONNX model")
+	r.wantError(failure(LoadBytes(t.Context(), r.manager, read("external"), Options{})), nil, "LoadFS")
+	r.wantError(failure(LoadFS(t.Context(), r.manager, fsys, "alone.onnx", Options{})), fs.ErrNotExist, `"external.data", which is missing`)
+	r.wantError(failure(LoadFS(t.Context(), r.manager, fsys, "none.onnx", Options{})), fs.ErrNotExist, "none.onnx")
+	r.wantError(failure(LoadFS(t.Context(), r.manager, fsys, "in", Options{})), nil, "not a file")
+	r.wantError(failure(LoadFS(t.Context(), r.manager, nil, "a.onnx", Options{})), nil, "nil")
+	if left := testenv.Must(os.ReadDir(temporary)); len(left) > 0 {
+		t.Errorf("left in the temporary folder: %v", left)
+	}
+}
+
+func TestFileCutShortWhileItIsScanned(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "model.onnx")
+	file := testenv.Must(os.Create(path))
+	defer file.Close()
+	src := source{path: path, file: file, size: 1 << 20}
+	if err := src.scanFile(); err == nil || !strings.Contains(err.Error(), "cut short") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestMetadata(t *testing.T) {
+	want := Metadata{"models.py", "defaults", "org.example", "Scales a vector.", 7, map[string]string{"unit": "größe", "empty": ""}}
+	if got := newRig(t).load("defaults").Metadata(); !reflect.DeepEqual(got, want) {
+		t.Errorf("got %+v", got)
+	}
+}
+
+// Both show in how the runtime holds the weights.
+func TestOptimizationAndSettings(t *testing.T) {
+	r := newRig(t)
+	held := func(name string, o Options) (inPool, all berth.Size) {
+		model := testenv.Must(Load(r.manager, modelPath(t, name), o))
+		defer model.Close()
+		return berth.Size(model.session.heap.bytesInBlocks()), model.MemoryHeld()
+	}
+	_, folded := held("halves", Options{})
+	if _, plain := held("halves", Options{Optimization: OptimizeNone}); plain > 5*berth.MiB || folded < 8*berth.MiB {
+		t.Errorf("4 MiB of halves hold %v, and %v without optimization", folded, plain)
+	}
+	packed, _ := held("mlp", Options{})
+	if unpacked, _ := held("mlp", Options{Settings: map[string]string{"session.disable_prepacking": "1"}}); unpacked >= packed {
+		t.Errorf("%v in the pool, and %v without prepacking", packed, unpacked)
+	}
+}
+
+func TestCustomOps(t *testing.T) {
+	r := newRig(t)
+	library := compile(t, "libtwice.so", "testdata/twice.c")
+	model := testenv.Must(Load(r.manager, modelPath(t, "custom"), Options{CustomOps: []string{library}}))
+	defer model.Close()
+	expect[float32](t, r.run(model, tensors{"x": vector[float32](r, 1, 2)})["y"], []int{2}, 2, 4)
 }

@@ -1,272 +1,267 @@
 package onnx
 
+// A run goes through these steps. It checks its operands and borrows the inputs. It waits
+// at the device's gate, and there takes its workspace and the outputs whose shapes it can
+// foresee. It calls the runtime on a locked thread, so that the heap can tell its
+// allocations from those of other runs. It makes tensors of the outputs that the runtime
+// allocated, stores a plan for the next run of these shapes, and hands the outputs over.
+
 import (
 	"context"
 	"errors"
 	"fmt"
 	"runtime"
-	"slices"
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/ort"
+	"github.com/berth/berth/internal/text/errtext"
 )
 
 // Run runs the model and returns the named outputs, or all if none is named. They
 // are on the model's device, belong to s, and are complete.
 //
-// There must be a tensor for each input, with the port's dtype and shape. A model on
-// a GPU first moves the inputs there, as [berth.Manager.Send] does; for one on the
-// CPU they must be on the CPU. They must not be written during the run.
+// There must be a tensor for each of [Model.Inputs], with the port's dtype and shape, and
+// there may be one for each of [Model.OptionalInputs]. A model on a GPU first moves the
+// inputs there, as [berth.Manager.Send] does; for one on the CPU they must be on the CPU.
+// They must not be written during the run.
 //
-// If the device has a limit, Run waits, in order of arrival, until there is room
-// for what earlier runs of such shapes took; larger shapes run alone the first time.
-// A run that cannot fit even alone gives [berth.ErrOutOfMemory]. Cancelling ctx ends
-// the wait, or the run after its current operator, with ctx's error.
-func (m *Model) Run(ctx context.Context, s *berth.Scope, inputs map[string]*berth.Tensor, outputs ...string) (map[string]*berth.Tensor, error) {
+// If the device has a limit, Run waits, in order of arrival, until there is room for what
+// earlier runs of such shapes took. It draws on s's reservation, if s has one. A run that
+// cannot fit even alone gives [berth.ErrOutOfMemory]. Cancelling ctx ends the wait, or the
+// run after its current operator, with ctx's error.
+func (m *Model) Run(
+	ctx context.Context, s *berth.Scope, inputs map[string]*berth.Tensor, outputs ...string,
+) (map[string]*berth.Tensor, error) {
 	// This is inlined, so both maps can stay on the caller's stack.
-	return m.runInto(ctx, map[string]*berth.Tensor{}, s, inputs, outputs)
+	return m.runNamed(ctx, s, inputs, outputs, tensors{})
 }
 
-func (m *Model) runInto(ctx context.Context, results map[string]*berth.Tensor, s *berth.Scope, inputs map[string]*berth.Tensor, outputs []string) (map[string]*berth.Tensor, error) {
-	if !m.valid() {
-		return nil, errorOf(berth.ErrClosed, "onnx: the Model is nil or was not made by Load; check the error of Load")
+type tensors = map[string]*berth.Tensor
+
+func (m *Model) runNamed(ctx context.Context, s *berth.Scope, inputs tensors, names []string, results tensors) (tensors, error) {
+	r, err := m.startRun(ctx, s)
+	if err != nil {
+		return nil, err
 	}
-	r, err := m.startRun()
-	if err == nil {
-		defer m.endRun(r)
-		r.scope = s
-		if err = r.run(ctx, inputs, outputs); err == nil {
-			err = r.handOver(results)
-		}
+	defer m.endRun(r)
+	if err = r.askFor(names); err == nil {
+		err = r.run(inputs, results)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("onnx: %s: %w", m.name, err)
+		return nil, r.wrap(err)
 	}
 	return results, nil
 }
 
-// A run holds the state of one call of Run. A Model reuses them.
+// RunInto is [Model.Run] for the outputs that the map names, and writes each into the
+// caller's tensor, which must have the output's dtype and shape. A nil entry is set to a
+// new tensor of s; if there is none, s may be nil. After an error the tensors' contents
+// are unspecified.
+//
+// The runtime writes a tensor in place if it is on the model's device and shares no memory
+// with an input. Any other gets a copy.
+func (m *Model) RunInto(ctx context.Context, s *berth.Scope, inputs, outputs map[string]*berth.Tensor) error {
+	r, err := m.startRun(ctx, s)
+	if err != nil {
+		return err
+	}
+	defer m.endRun(r)
+	if err = r.askInto(outputs); err == nil {
+		err = r.run(inputs, outputs)
+	}
+	if err != nil {
+		return r.wrap(err)
+	}
+	return nil
+}
+
+// A run holds the state of one call of Run. A session reuses them.
 type run struct {
-	*Model
+	*session
 	call *ort.Call
 
-	scope   *berth.Scope
-	chosen  []int
-	in, out []operand
-	key     planKey
-	plan    *plan
-	exact   bool // the plan is of these very shapes
-	usage   usage
+	ctx         context.Context
+	scope       *berth.Scope
+	scopeIsHere bool // on the model's device
+	in, out     []operand
 
-	ordinals  []int // of the outputs that the runtime allocated
-	apart     int64 // their size
-	misplaced bool  // one was in the workspace
+	key      planKey
+	plan     *plan
+	exact    bool // the plan is of these very shapes
+	ticket   ticket
+	patience patience
+	yielded  bool // it was stopped to let another run finish
+	usage    usage
+
+	// stopCause is why the run could not wait for a block. Only its own thread sets it.
+	stopCause error
+
+	// Of the outputs that the runtime allocated.
+	outputOrdinals []int
+	outputBytes    int64
+	outputWasChunk bool // one was in the workspace
 }
 
-// An operand is an input or output of a run.
-type operand struct {
-	port     int
-	tensor   *berth.Tensor
-	buffer   *berth.Buffer
-	shape    []int
-	foreseen bool  // an output that is allocated before the run
-	size     int64 // of a foreseen output
-	inScope  bool  // an output that the caller's scope already owns
-}
+func (s *session) wrap(err error) error { return fmt.Errorf("onnx: %s: %w", s.name, err) }
 
-func (o *operand) borrow() (err error) {
-	o.buffer, err = o.tensor.Borrow()
-	return err
-}
-
-func (o *operand) release() {
-	if o.buffer != nil {
-		_ = o.buffer.Release() // it fails only if the Manager was closed
-		o.buffer = nil
+func (m *Model) startRun(ctx context.Context, scope *berth.Scope) (*run, error) {
+	if m == nil || m.session == nil {
+		return nil, errtext.Newf(berth.ErrClosed, "onnx: the Model is nil or was not made by Load; check the error of Load")
 	}
-}
-
-func (o *operand) memory(p *port) ort.Tensor {
-	return ort.Tensor{Type: p.element, Shape: o.shape, Addr: o.buffer.Addr(), Bytes: int64(o.buffer.NBytes())}
-}
-
-func (m *Model) startRun() (*run, error) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.closed {
-		return nil, errorOf(berth.ErrClosed, "the model is closed")
+	r, err := m.session.takeRun()
+	if err != nil {
+		return nil, m.session.wrap(err)
 	}
-	if len(m.idle) == 0 {
-		call, err := m.session.NewCall()
-		if err != nil {
-			return nil, runtimeError(err)
-		}
-		m.idle = append(m.idle, &run{Model: m, call: call, in: make([]operand, len(m.inputs))})
-	}
-	r := m.idle[len(m.idle)-1]
-	m.idle = m.idle[:len(m.idle)-1]
-	m.running++
+	r.ctx = ctx
+	r.scope = scope
+	r.scopeIsHere = scope.Handle() == r.handle
+	r.yielded = false
 	return r, nil
 }
 
-func (m *Model) endRun(r *run) {
-	for i := range r.in {
-		r.in[i].release()
-		r.in[i].tensor = nil
+func (s *session) takeRun() (*run, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return nil, errtext.Newf(berth.ErrClosed, "the model is closed")
 	}
-	r.scope = nil
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.idle = append(m.idle, r)
-	if m.running--; m.running == 0 && m.closed {
-		m.drained.Signal()
+	if len(s.idleRuns) == 0 {
+		call, err := s.runtime.NewCall()
+		if err != nil {
+			return nil, runtimeError(err)
+		}
+		s.idleRuns = append(s.idleRuns, &run{session: s, call: call})
 	}
+	last := len(s.idleRuns) - 1
+	r := s.idleRuns[last]
+	s.idleRuns = s.idleRuns[:last]
+	s.running.Add(1)
+	return r, nil
 }
 
-func (r *run) run(ctx context.Context, inputs map[string]*berth.Tensor, outputs []string) (err error) {
-	if r.scope == nil {
-		return errors.New("the outputs need a scope; make one with berth.NewScope")
-	}
-	if ctx == nil {
+// endRun takes the Model, so that it is not reclaimed as a leak during its last run.
+func (m *Model) endRun(r *run) {
+	forget(r.in)
+	forget(r.out)
+	r.in, r.out = r.in[:0], r.out[:0]
+	r.ctx, r.scope = nil, nil
+
+	s := m.session
+	s.mu.Lock()
+	s.idleRuns = append(s.idleRuns, r)
+	s.mu.Unlock()
+	s.running.Done()
+	runtime.KeepAlive(m)
+}
+
+// run computes the outputs that were asked for, and adds the new ones to results.
+func (r *run) run(inputs, results tensors) error {
+	if r.ctx == nil {
 		return errors.New("the context is nil; pass one")
 	}
-	if err := ctx.Err(); err != nil {
+	if err := r.ctx.Err(); err != nil {
 		return err
 	}
-	if err := r.checkInputs(inputs, r.in); err != nil {
+	if err := r.takeInputs(inputs); err != nil {
 		return err
 	}
-	if r.chosen, err = r.chooseOutputs(r.chosen[:0], outputs); err != nil {
-		return err
-	}
-	if err := r.lendInputs(ctx); err != nil {
+	if err := r.borrowDestinations(); err != nil {
 		return err
 	}
 
 	// Exporters often declare output shapes that do not hold. The runtime then
 	// refuses our tensor, in words that differ between releases, so any failure is
 	// tried once more with the runtime choosing the shapes.
-	retry, err := r.attempt(ctx, !r.misdeclared.Load())
-	if retry {
-		if _, err = r.attempt(ctx, false); err == nil {
+	r.bindOutputs()
+	err := r.attemptUntilDone()
+	if _, isRuntimes := errors.AsType[runtimeFailure](err); isRuntimes && r.unbindOutputs() {
+		if err = r.attemptUntilDone(); err == nil && r.checkDestinations() == nil {
 			r.misdeclared.Store(true)
 		}
+	}
+	if err != nil {
+		return err
+	}
+	return r.handOver(results)
+}
+
+// A runtimeFailure is an error of the runtime's that nothing of ours explains.
+type runtimeFailure struct{ error }
+
+// attemptUntilDone starts the run again for as long as it yields to others.
+func (r *run) attemptUntilDone() error {
+	r.key.set(r.in, r.out)
+	for {
+		err := r.attempt()
+		if !errors.Is(err, errYielded) {
+			return err
+		}
+		r.yielded = true
+	}
+}
+
+// attempt waits for room and runs the model. On success r.out holds the outputs.
+func (r *run) attempt() error {
+	if err := r.admit(r.ctx); err != nil {
+		return err
+	}
+	defer r.gate.leave(&r.ticket)
+	err := r.execute()
+	if err == nil {
+		r.remember()
+		return nil
+	}
+	r.freeOutputs()
+	switch u := &r.usage; {
+	case r.ctx.Err() != nil:
+		return r.ctx.Err()
+	case u.wanted.Load() > 0:
+		return r.overBudget(u.wanted.Load())
+	case r.stopCause != nil:
+		return r.stopCause
+	case u.err != nil:
+		return u.err
 	}
 	return err
 }
 
-func (r *run) lendInputs(ctx context.Context) error {
-	device := r.Device()
-	if r.gpu && len(r.in) > 0 {
-		inputs := make([]*berth.Tensor, len(r.in))
-		for i := range r.in {
-			inputs[i] = r.in[i].tensor
-		}
-		if _, err := r.manager.Send(ctx, inputs, berth.Request{Device: device}); err != nil {
-			return err
-		}
+// setAside is what is unused of the reservation that the run may draw on.
+func (r *run) setAside() int64 {
+	if !r.scopeIsHere {
+		return 0
 	}
-	for i := range r.in {
-		o, p := &r.in[i], &r.inputs[i]
-		if err := o.borrow(); err != nil {
-			return fmt.Errorf("input %q: %w", p.Name, err)
-		}
-		if on := o.buffer.Device(); on != device {
-			return fmt.Errorf("input %q is on %v, but the model is on %v; move it with Manager.Send", p.Name, on, device)
-		}
-		if err := r.call.SetInput(i, o.memory(p)); err != nil {
-			return runtimeError(err)
-		}
-	}
-	return nil
+	return int64(r.scope.SetAside())
 }
 
-// attempt waits for room and runs the model. On success r.out holds the outputs.
-// It asks for a retry if a foreseen shape may be what the runtime objected to.
-func (r *run) attempt(ctx context.Context, foresee bool) (retry bool, err error) {
-	r.out = slices.Grow(r.out[:0], len(r.chosen))[:len(r.chosen)]
-	for i, port := range r.chosen {
-		o, p := &r.out[i], &r.outputs[port]
-		*o = operand{port: port, shape: o.shape[:0], foreseen: foresee && p.foreseeable}
-		if o.foreseen {
-			o.shape = p.foresee(o.shape, r.in)
-			o.size = sizeOf(p.DType, o.shape)
-			retry = true
-		}
+// allocator makes the run's tensors within the limit.
+func (r *run) allocator() berth.Allocator {
+	if r.scopeIsHere {
+		return r.scope
 	}
-	r.key.set(r.in, r.out)
-
-	t, err := r.gate.admit(ctx, r)
-	if err != nil {
-		return false, err
-	}
-	defer r.gate.leave(t)
-	failed, err := r.execute(ctx, t)
-	if failed == nil && err == nil {
-		r.remember()
-		return false, nil
-	}
-	r.freeOutputs()
-	switch u := &r.usage; {
-	case err != nil:
-		return false, err
-	case ctx.Err() != nil:
-		return false, ctx.Err()
-	case u.wanted.Load() > 0:
-		return false, r.gate.overBudget(t, u.wanted.Load())
-	case u.err != nil:
-		return false, u.err
-	}
-	return retry, runtimeError(failed)
+	return r.handle
 }
 
-// demand says what the run needs, going by the latest plans.
-func (r *run) demand(limited bool) demand {
-	var d demand
-	for i := range r.in {
-		d.inputs += roundUp(int64(r.in[i].buffer.NBytes()))
+// overdraft makes the run's tensors even beyond the limit.
+func (r *run) overdraft() berth.Allocator {
+	if r.scopeIsHere {
+		return r.scope.Overdraft()
 	}
-	allForeseen := true
-	for i := range r.out {
-		if o := &r.out[i]; o.foreseen {
-			d.outputs = min(d.outputs+roundUp(o.size), tooLarge)
-		} else {
-			allForeseen = false
-		}
-	}
-	if r.plan, r.exact = r.plans.find(&r.key, limited); r.plan == nil {
-		return d
-	}
-	d.planned = true
-	if r.exact {
-		d.peak = r.plan.peak
-	}
-	// A workspace must not swallow an output, which could only be copied out.
-	if !r.plan.erratic && (r.exact || allForeseen) {
-		d.workspace, d.promise = r.plan.workspace, r.plan.apart
-	} else {
-		d.promise = r.plan.peak
-	}
-	return d
+	return r.handle.Overdraft()
 }
 
-// reserve allocates the foreseen outputs and a workspace, all or none, in such a way
-// that a block of spare bytes still fits.
-func (r *run) reserve(workspace, spare int64) (err error) {
-	if spare > 0 {
-		t, err := r.handle.Empty(berth.Uint8, int(spare))
+// takeMemory allocates the foreseen outputs and a workspace, all or none, in such a way
+// that a block of proof bytes still fits.
+func (r *run) takeMemory(a berth.Allocator, workspace, proof int64) error {
+	if proof > 0 {
+		t, err := a.Empty(berth.Uint8, int(proof))
 		if err != nil {
 			return err
 		}
-		defer t.Free() //nolint:errcheck // it fails only if the Manager was closed
+		defer freeTensor(t)
 	}
-	for i := range r.out {
-		if o := &r.out[i]; o.foreseen && err == nil {
-			err = r.makeOutput(o)
-		}
-	}
-	if workspace > 0 && err == nil {
-		r.usage.space.block, err = r.heap.workspace(workspace)
+	err := r.makeForeseenOutputs(a)
+	if err == nil && workspace > 0 {
+		r.usage.space.block, err = r.heap.newWorkspace(a, workspace)
 	}
 	if err != nil {
 		r.freeOutputs()
@@ -274,13 +269,48 @@ func (r *run) reserve(workspace, spare int64) (err error) {
 	return err
 }
 
-// execute calls the runtime. It returns the runtime's error apart from ours.
-func (r *run) execute(ctx context.Context, t ticket) (failed, err error) {
+// newBlock serves an allocation of the runtime's that is not in the workspace.
+//
+// The runtime notices that it is to stop only between operators. An error here ends the run
+// at once, but through a C++ exception, which its helper threads cannot take and not every
+// operator is ready for. So a run that is being stopped gets an error only where it would
+// otherwise take enough to harm the process, and overdraws until its operator ends.
+func (r *run) newBlock(n int64) (*block, error) {
 	u := &r.usage
-	*u = usage{call: r.call, space: u.space, allowance: t.allowance, trace: u.trace[:0]}
+	onOwnThread := u.thread == ort.Thread()
+	if onOwnThread && r.ticket.limit > 0 && !u.stopped.Load() {
+		b, err := r.blockWithinLimit(n)
+		if b != nil {
+			return b, nil
+		}
+		if err != nil {
+			r.stopCause = err
+			u.stop()
+		}
+	}
+	isHarmful := n > max(r.ticket.allowance/8, 1<<20)
+	if onOwnThread && u.stopped.Load() && isHarmful {
+		return nil, berth.ErrOutOfMemory
+	}
+
+	b, err := newBlock(r.overdraft(), r.heap.intermediate, berth.Uint8, int(n))
+	if err != nil && r.heap.hasFreedBlocks(u) {
+		if err := r.heap.returnFreedBlocks(u); err != nil {
+			return nil, err
+		}
+		return r.newBlock(n)
+	}
+	return b, err
+}
+
+// execute calls the runtime, and collects the outputs that it allocated.
+func (r *run) execute() error {
+	u := &r.usage
+	*u = usage{run: r, space: u.space, trace: u.trace[:0]}
+	r.stopCause = nil
 	var script []ort.Step
-	if t.planned && r.exact {
-		u.apart, script = r.plan.ordinals, r.plan.script
+	if r.ticket.measured && r.exact {
+		u.outputOrdinals, script = r.plan.outputOrdinals, r.plan.script
 	}
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -288,30 +318,25 @@ func (r *run) execute(ctx context.Context, t ticket) (failed, err error) {
 	defer r.heap.end(u)
 	defer r.call.Reset()
 
-	for i := range r.out {
-		o := &r.out[i]
-		var memory *ort.Tensor
-		if o.foreseen {
-			memory = new(o.memory(&r.outputs[o.port]))
-		}
-		if err := r.call.AddOutput(o.port, memory); err != nil {
-			return err, nil
-		}
+	if err := r.addOperands(); err != nil {
+		return runtimeError(err)
 	}
-	if failed = r.callUntil(ctx); failed != nil {
-		if r.gpu { // a failed run may leave kernels queued
-			err = r.handle.Synchronize()
+	if err := r.callRuntime(); err != nil {
+		if r.onGPU { // a failed run may leave kernels queued
+			if err := r.handle.Synchronize(); err != nil {
+				return err
+			}
 		}
-		return failed, err
+		return runtimeFailure{runtimeError(err)}
 	}
-	return nil, r.collect()
+	return r.collectOutputs()
 }
 
-// callUntil runs the model, and stops it if ctx ends.
-func (r *run) callUntil(ctx context.Context) error {
-	if ctx.Done() != nil {
+// callRuntime runs the model, and stops it if the context ends.
+func (r *run) callRuntime() error {
+	if r.ctx.Done() != nil {
 		stopped := make(chan struct{})
-		cancel := context.AfterFunc(ctx, func() {
+		cancel := context.AfterFunc(r.ctx, func() {
 			r.call.Stop()
 			close(stopped)
 		})
@@ -323,24 +348,11 @@ func (r *run) callUntil(ctx context.Context) error {
 		}()
 	}
 	err := r.call.Run()
-	if r.usage.wanted.Load() > 0 { // it was stopped for going over its allowance
+	if r.usage.stopped.Load() {
 		r.call.Resume()
-		if err == nil { // it was the last operator that went over
-			err = berth.ErrOutOfMemory
+		if err == nil && r.usage.wanted.Load() > 0 { // it was the last operator that went over
+			return berth.ErrOutOfMemory
 		}
 	}
 	return err
-}
-
-// remember updates the plan, unless the run went as planned.
-func (r *run) remember() {
-	u := &r.usage
-	if r.exact && !u.overflowed && !r.misplaced && u.peak <= r.plan.peak {
-		return
-	}
-	p := plan{peak: u.peak, apart: r.apart, ordinals: slices.Clone(r.ordinals), erratic: r.misplaced || len(u.trace) == maxTrace}
-	if !p.erratic {
-		p.workspace, p.script = replay(u.trace, p.ordinals)
-	}
-	r.plans.learn(&r.key, p)
 }

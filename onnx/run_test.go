@@ -21,11 +21,17 @@ import (
 func TestPorts(t *testing.T) {
 	r := newRig(t)
 	for name, want := range map[string][]Port{
-		"mlp":      {{"x", berth.Float32, []int{-1, 64}}, {"y", berth.Float32, []int{-1, 10}}},
-		"sequence": {{"x", berth.Float32, []int{-1}}, {"list", 0, nil}, {"negated", berth.Float32, []int{-1}}},
+		"mlp": {
+			{Name: "x", DType: berth.Float32, Shape: []int{-1, 64}, Dims: []string{"batch", ""}},
+			{Name: "y", DType: berth.Float32, Shape: []int{-1, 10}, Dims: []string{"batch", ""}},
+		},
+		"sequence": {
+			{Name: "x", DType: berth.Float32, Shape: []int{-1}, Dims: []string{"n"}}, {Name: "list"},
+			{Name: "negated", DType: berth.Float32, Shape: []int{-1}, Dims: []string{"n"}},
+		},
 		"ranks": {
-			{"scalar", berth.Float32, []int{}}, {"any", berth.Float32, nil},
-			{"scaled", berth.Float32, nil}, {"negated", berth.Float32, []int{}},
+			{Name: "scalar", DType: berth.Float32, Shape: []int{}}, {Name: "any", DType: berth.Float32},
+			{Name: "scaled", DType: berth.Float32}, {Name: "negated", DType: berth.Float32, Shape: []int{}},
 		},
 	} {
 		model := r.load(name)
@@ -69,7 +75,7 @@ func TestRun(t *testing.T) {
 		expect(t, out["again"], []int{1, 2}, k, 9)
 		r.ok(out["fixed"].CopyFrom(vector[float32](r, 0, 0))) // nor a weight's
 
-		out = r.run(ranks, tensors{"scalar": scalar(r, k+1), "any": must(vector[float32](r, 1, 2).Reshape(2, 1, 1))})
+		out = r.run(ranks, tensors{"scalar": scalar(r, k+1), "any": testenv.Must(vector[float32](r, 1, 2).Reshape(2, 1, 1))})
 		expect(t, out["scaled"], []int{2, 1, 1}, k+1, 2*k+2)
 		expect(t, out["negated"], nil, -k-1)
 
@@ -93,11 +99,11 @@ func TestEveryType(t *testing.T) {
 		if p.Name != "in_"+want {
 			t.Errorf("%s is %v", p.Name, p.DType)
 		}
-		inputs[p.Name] = must(r.scope.Empty(p.DType, 3))
-		must(inputs[p.Name].ReadFrom(bytes.NewReader(bytes.Repeat([]byte{1, 0, 1}, int(p.DType.ItemSize())))))
+		inputs[p.Name] = testenv.Must(r.scope.Empty(p.DType, 3))
+		testenv.Must(inputs[p.Name].ReadFrom(bytes.NewReader(bytes.Repeat([]byte{1, 0, 1}, int(p.DType.ItemSize())))))
 	}
 	for name, out := range r.run(model, inputs) {
-		if got, want := must(out.ToArray()), must(inputs["in"+name[3:]].ToArray()); !reflect.DeepEqual(got, want) {
+		if got, want := testenv.Must(out.ToArray()), testenv.Must(inputs["in"+name[3:]].ToArray()); !reflect.DeepEqual(got, want) {
 			t.Errorf("%s: got %v, want %v", name, got, want)
 		}
 	}
@@ -108,8 +114,8 @@ func TestWrongOperands(t *testing.T) {
 	pair, mlp, ranks, sequence := r.load("pair"), r.load("mlp"), r.load("ranks"), r.load("sequence")
 	x, freed, onGPU := vector[float32](r, 1, 2), vector[float32](r, 1, 2), vector[float32](r, 1, 2)
 	r.ok(freed.Free())
-	must(r.manager.Send(t.Context(), onGPU, berth.Request{Device: berth.CUDA(0)}))
-	wrongType, short, matrix := vector[int64](r, 1, 2), vector[float32](r, 1), must(x.Reshape(1, 2))
+	testenv.Must(r.manager.Send(t.Context(), onGPU, berth.Request{Device: berth.CUDA(0)}))
+	wrongType, short, matrix := vector[int64](r, 1, 2), vector[float32](r, 1), testenv.Must(x.Reshape(1, 2))
 	allocs := r.cpu.Stats().Allocs
 	for _, c := range []struct {
 		model   *Model
@@ -150,9 +156,89 @@ func TestWrongOperands(t *testing.T) {
 	}
 }
 
+func TestInputsWithDefaults(t *testing.T) {
+	r := newRig(t)
+	model := r.load("defaults")
+	if required, optional := model.Inputs(), model.OptionalInputs(); len(required) != 1 || len(optional) != 1 || optional[0].Name != "scale" {
+		t.Errorf("inputs %v and %v", required, optional)
+	}
+	x := vector[float32](r, 1, 2)
+	for range 3 {
+		expect[float32](t, r.run(model, tensors{"x": x})["y"], []int{2}, 10, 20)
+		expect[float32](t, r.run(model, tensors{"x": x, "scale": vector[float32](r, 3)})["y"], []int{2}, 3, 6)
+	}
+	_, err := model.Run(t.Context(), r.scope, tensors{"x": x, "scale": x})
+	r.wantError(err, berth.ErrShape, `input "scale" has shape [2]`)
+	_, err = model.Run(t.Context(), r.scope, tensors{"x": x, "Scale": x})
+	r.wantError(err, nil, `no input "Scale"; the inputs are "x", "scale"`)
+}
+
+func TestRunInto(t *testing.T) {
+	r := newRig(t, berth.GiB)
+	pair, nonzero, aliases, outer := r.load("pair"), r.load("nonzero"), r.load("aliases"), r.load("outer")
+	a, b := vector[float32](r, 1, 2), vector[float32](r, 3, 4)
+	both := vector[float32](r, 0, 0, 0, 0)
+	sum, product := testenv.Must(both.Rows(0, 2)), testenv.Must(both.Rows(2, 4))
+	for range 3 {
+		before := r.cpu.Stats().Allocs
+		r.ok(pair.RunInto(t.Context(), nil, tensors{"a": a, "b": b}, tensors{"sum": sum, "product": product}))
+		if n := r.cpu.Stats().Allocs - before; n > 0 {
+			t.Errorf("writing in place took %d blocks", n)
+		}
+		expect[float32](t, both, []int{4}, 4, 6, 3, 8)
+	}
+
+	outputs := tensors{"sum": sum, "product": nil}
+	r.ok(pair.RunInto(t.Context(), r.scope, tensors{"a": b, "b": b}, outputs))
+	expect[float32](t, sum, []int{2}, 6, 8)
+	expect[float32](t, outputs["product"], []int{2}, 9, 16)
+
+	// These get a copy: a tensor that is an input too, one on another device, and an output that is an input.
+	x := vector[float32](r, 1, 2)
+	r.ok(pair.RunInto(t.Context(), nil, tensors{"a": x, "b": b}, tensors{"sum": x, "product": product}))
+	expect[float32](t, x, []int{2}, 4, 6)
+	expect[float32](t, product, []int{2}, 3, 8)
+	testenv.Must(r.manager.Send(t.Context(), x, berth.Request{Device: berth.CUDA(0)}))
+	r.ok(outer.RunInto(t.Context(), nil, tensors{"x": a}, tensors{"y": x}))
+	expect[float32](t, x, []int{2}, 3, 6)
+	r.ok(aliases.RunInto(t.Context(), nil, tensors{"x": a}, tensors{"x": sum, "fixed": product}))
+	expect[float32](t, both, []int{4}, 1, 2, 3, 4)
+
+	where := testenv.Must(berth.Zeros(r.scope, berth.Int64, 1, 2))
+	r.ok(nonzero.RunInto(t.Context(), nil, tensors{"x": vector[float32](r, 0, 5, 5)}, tensors{"where": where}))
+	expect[int64](t, where, []int{1, 2}, 1, 2)
+
+	inputs := tensors{"a": a, "b": b}
+	freed, column, three := vector[float32](r, 0, 0), testenv.Must(sum.Reshape(2, 1)), vector[float32](r, 0, 5, 0)
+	r.ok(freed.Free())
+	live := r.cpu.Stats().Live
+	for _, c := range []struct {
+		model           *Model
+		inputs, outputs tensors
+		is              error
+		want            string
+	}{
+		{pair, inputs, nil, nil, `no output is named; the outputs are "sum", "product"`},
+		{pair, inputs, tensors{"total": sum}, nil, `no output "total"`},
+		{pair, inputs, tensors{"sum": nil}, nil, "need a scope"},
+		{pair, inputs, tensors{"sum": where}, berth.ErrDType, `"sum" is float32, but the tensor for it is int64`},
+		{pair, inputs, tensors{"sum": both}, berth.ErrShape, `"sum" has shape [2], but the tensor for it has [4]`},
+		{pair, inputs, tensors{"sum": column}, berth.ErrShape, "the tensor for it has [2,1]"},
+		{pair, inputs, tensors{"sum": freed}, berth.ErrFreed, `output "sum"`},
+		{pair, inputs, tensors{"sum": sum, "product": sum}, nil, "share memory"},
+		{nonzero, tensors{"x": three}, tensors{"where": where}, berth.ErrShape, "has shape [1,1]"},
+		{aliases, tensors{"x": a}, tensors{"fixed": both}, berth.ErrShape, `"fixed" has shape [2]`},
+	} {
+		r.wantError(c.model.RunInto(t.Context(), nil, c.inputs, c.outputs), c.is, c.want)
+	}
+	if now := r.cpu.Stats().Live; now != live || pair.session.misdeclared.Load() {
+		t.Errorf("refused runs left %v, or blamed the model", now-live)
+	}
+}
+
 func TestIgnoreDimNames(t *testing.T) {
 	r := newRig(t)
-	model := must(Load(r.manager, modelPath(t, "pair"), Options{IgnoreDimNames: true}))
+	model := testenv.Must(Load(r.manager, modelPath(t, "pair"), Options{IgnoreDimNames: true}))
 	defer model.Close()
 	expect[float32](t, r.run(model, tensors{"a": vector[float32](r, 1), "b": vector[float32](r, 1, 2)}, "sum")["sum"], []int{2}, 2, 3)
 }
@@ -179,9 +265,9 @@ func TestLargeOutputIsNotCopied(t *testing.T) {
 	const size = 16 * berth.MiB
 	r := newRig(t)
 	big := r.load("big")
-	x := must(berth.Zeros(r.scope, berth.Float32, 1024, 1))
+	x := testenv.Must(berth.Zeros(r.scope, berth.Float32, 1024, 1))
 	for _, runtimeAllocates := range []bool{false, false, true, true} {
-		big.misdeclared.Store(runtimeAllocates)
+		big.session.misdeclared.Store(runtimeAllocates)
 		r.cpu.ResetPeaks()
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
@@ -205,7 +291,7 @@ func TestOutputsBelongToTheScope(t *testing.T) {
 	for name, output := range map[string]string{"outer": "y", "nonzero": "where"} {
 		model := r.load(name)
 		s := berth.NewScope(r.cpu)
-		out := must(model.Run(t.Context(), s, tensors{"x": vector[float32](r, 1, 2)}))[output]
+		out := testenv.Must(model.Run(t.Context(), s, tensors{"x": vector[float32](r, 1, 2)}))[output]
 		r.ok(model.Close())
 		if _, err := out.ToArray(); err != nil || out.Name() != output {
 			t.Errorf("%q after its model closed: %v", out.Name(), err)
@@ -230,9 +316,9 @@ func startEndless(r *rig, loop *Model) (stop func() error) {
 		done <- err
 	}()
 	testenv.Eventually(r, "the run to be inside the runtime", func() bool {
-		loop.heap.mu.Lock()
-		defer loop.heap.mu.Unlock()
-		return slices.ContainsFunc(loop.heap.runs, func(u *usage) bool { return u.count > 10 })
+		loop.session.heap.mu.Lock()
+		defer loop.session.heap.mu.Unlock()
+		return slices.ContainsFunc(loop.session.heap.runs, func(u *usage) bool { return u.count > 10 })
 	})
 	return func() error {
 		cancel()
@@ -277,7 +363,7 @@ func TestConcurrentRuns(t *testing.T) {
 	r := newRig(t)
 	var wg sync.WaitGroup
 	for _, name := range []string{"outer", "outer_unique"} {
-		model := must(Load(r.manager, modelPath(t, name), Options{Threads: 3}))
+		model := testenv.Must(Load(r.manager, modelPath(t, name), Options{Threads: 3}))
 		defer model.Close()
 		for worker := range 8 {
 			wg.Go(func() {
@@ -305,11 +391,11 @@ func BenchmarkSmallRun(b *testing.B) {
 	config.RecordStacks = false
 	r.ok(r.manager.SetConfig(config))
 	model := r.load("mlp")
-	inputs := tensors{"x": must(berth.Zeros(r.scope, berth.Float32, 1, 64))}
+	inputs := tensors{"x": testenv.Must(berth.Zeros(r.scope, berth.Float32, 1, 64))}
 	b.ReportAllocs()
 	for b.Loop() {
 		s := berth.NewScope(r.cpu)
-		must(model.Run(context.Background(), s, inputs))
+		testenv.Must(model.Run(context.Background(), s, inputs))
 		s.Close()
 	}
 }

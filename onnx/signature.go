@@ -9,18 +9,28 @@ import (
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/ort"
 	"github.com/berth/berth/internal/text"
+	"github.com/berth/berth/internal/text/errtext"
+	"github.com/berth/berth/onnx/internal/onnxfile"
 )
 
 // A Port is an input or output of a model.
 type Port struct {
 	Name string
 
-	// DType is zero for an output that berth cannot hold: strings, a sequence or a map.
+	// DType is zero for an output that berth cannot hold, such as a sequence.
 	DType berth.DType
 
 	// Shape has -1 for each dynamic dimension. It is empty for a scalar, and nil if
 	// the model leaves the rank open.
 	Shape []int
+
+	// Dims has each dimension's name, such as "batch", or "". It is nil if none has one.
+	Dims []string
+
+	// Labels holds a classifier's classes, for two kinds of output. One that the model
+	// declares as a map from class to score for each row is a Float32 matrix, with a column
+	// for each label. One that it declares as strings is Int64, and holds indices of labels.
+	Labels []string
 }
 
 var dtypes = map[ort.ElementType]berth.DType{
@@ -46,64 +56,112 @@ var dtypes = map[ort.ElementType]berth.DType{
 }
 
 // A signature is what a model declares about its ports.
-type signature struct{ inputs, outputs []port }
+type signature struct {
+	inputs   []port
+	required int // how many inputs have no default; those come first
+	outputs  []port
+}
 
 type port struct {
 	Port
-	element ort.ElementType
-	dims    []string
+	element    ort.ElementType
+	labelIndex map[string]int64 // for an output of strings
 
 	// sameAs gives, for each dimension, the first input dimension of the same name.
 	sameAs []axis
-	// foreseeable marks an output whose shape follows from the inputs' shapes, so
-	// that it can be allocated before the run.
-	foreseeable bool
+
+	// isBindable marks an output that the runtime can write to memory of ours.
+	isBindable bool
+
+	// isForeseeable marks a bindable output whose shape follows from the inputs' shapes,
+	// so that it can be allocated before the run.
+	isForeseeable bool
 }
 
-// An axis is one dimension of one input.
+// An axis is one dimension of one input that has no default.
 type axis struct{ input, dim int }
 
 var noAxis = axis{-1, -1}
 
-func newSignature(s *ort.Session, ranked map[string]bool, ignoreNames bool) (signature, error) {
+func newSignature(s *ort.Session, graph onnxfile.Graph, ignoreNames bool) (signature, error) {
 	var sig signature
-	first := map[string]axis{}
-	convert := func(p ort.Port) port {
-		q := port{Port: Port{p.Name, dtypes[p.Type], p.Shape}, element: p.Type, dims: p.Dims}
-		if len(p.Shape) == 0 && !ranked[p.Name] {
-			q.Shape = nil // the runtime reports an open rank as a scalar
-		}
-		for _, name := range p.Dims {
-			a, ok := first[name]
-			if !ok {
-				a = noAxis
-			}
-			q.sameAs = append(q.sameAs, a)
-		}
-		return q
+	var axes map[string]axis
+	if !ignoreNames {
+		axes = namedAxes(s.Inputs)
 	}
-	for i, p := range s.Inputs {
-		for dim, name := range p.Dims {
-			if _, seen := first[name]; !seen && !ignoreNames && !isPlaceholder(name) {
-				first[name] = axis{i, dim}
-			}
+	for _, p := range s.Inputs {
+		in := newPort(p, graph, axes)
+		if !p.HasDefault {
+			sig.required++
 		}
-		in := convert(p)
-		if in.DType == 0 {
-			return sig, errorOf(berth.ErrDType, "input %q is not a tensor of a type that berth has; export the model with numeric inputs", p.Name)
+		if in.DType == 0 && !p.HasDefault {
+			return sig, errtext.Newf(berth.ErrDType, "input %q is not a tensor of a type that berth has; "+
+				"export the model with numeric inputs", p.Name)
 		}
 		sig.inputs = append(sig.inputs, in)
 	}
 	for _, p := range s.Outputs {
-		out := convert(p)
-		// The runtime does not fill an output that is itself an input.
-		out.foreseeable = out.Shape != nil && indexOf(sig.inputs, p.Name) < 0
-		for dim, n := range out.Shape {
-			out.foreseeable = out.foreseeable && (n >= 0 || out.sameAs[dim] != noAxis)
+		out := newPort(p, graph, axes)
+		out.Labels = graph.Maps[p.Name]
+		if p.Type == ort.String && len(graph.Classes) > 0 {
+			out.holdIndicesOf(graph.Classes)
 		}
+		// The runtime does not fill an output that is itself an input.
+		out.isBindable = p.Type != ort.String && indexOf(sig.inputs, p.Name) < 0
+		out.isForeseeable = out.isBindable && out.followsFromInputs()
 		sig.outputs = append(sig.outputs, out)
 	}
 	return sig, nil
+}
+
+// namedAxes finds the first use of each dimension's name.
+func namedAxes(inputs []ort.Port) map[string]axis {
+	axes := map[string]axis{}
+	for i, p := range inputs {
+		for dim, name := range p.Dims {
+			if _, seen := axes[name]; !seen && !p.HasDefault && !isPlaceholder(name) {
+				axes[name] = axis{i, dim}
+			}
+		}
+	}
+	return axes
+}
+
+func newPort(p ort.Port, graph onnxfile.Graph, axes map[string]axis) port {
+	q := port{Port: Port{Name: p.Name, DType: dtypes[p.Type], Shape: p.Shape}, element: p.Type}
+	if len(p.Shape) == 0 && !graph.Ranked[p.Name] {
+		q.Shape = nil // the runtime reports an open rank as a scalar
+	}
+	for _, name := range p.Dims {
+		if name != "" {
+			q.Dims = p.Dims
+		}
+		first, ok := axes[name]
+		if !ok {
+			first = noAxis
+		}
+		q.sameAs = append(q.sameAs, first)
+	}
+	return q
+}
+
+func (p *port) holdIndicesOf(labels []string) {
+	p.DType = berth.Int64
+	p.Labels = labels
+	p.labelIndex = map[string]int64{}
+	for i, label := range labels {
+		p.labelIndex[label] = int64(i)
+	}
+}
+
+// followsFromInputs reports whether each dimension is fixed or is an input's.
+func (p *port) followsFromInputs() bool {
+	for dim, n := range p.Shape {
+		if n < 0 && p.sameAs[dim] == noAxis {
+			return false
+		}
+	}
+	return p.Shape != nil
 }
 
 // isPlaceholder reports whether exporters use the name to mean "any size".
@@ -123,7 +181,7 @@ func indexOf(ports []port, name string) int {
 func describe(ports []port) []Port {
 	list := make([]Port, len(ports))
 	for i, p := range ports {
-		list[i] = Port{p.Name, p.DType, slices.Clone(p.Shape)}
+		list[i] = Port{p.Name, p.DType, slices.Clone(p.Shape), slices.Clone(p.Dims), slices.Clone(p.Labels)}
 	}
 	return list
 }
@@ -151,91 +209,13 @@ func (p *port) pattern() string {
 		switch {
 		case n >= 0:
 			parts[i] = strconv.Itoa(n)
-		case p.dims[i] != "":
-			parts[i] = text.Safe(p.dims[i])
+		case p.Dims != nil && p.Dims[i] != "":
+			parts[i] = text.Safe(p.Dims[i])
 		default:
 			parts[i] = "?"
 		}
 	}
 	return "[" + strings.Join(parts, ",") + "]"
-}
-
-// checkInputs stores each input's tensor and shape in operands, by port.
-func (s *signature) checkInputs(given map[string]*berth.Tensor, operands []operand) error {
-	for i := range s.inputs {
-		p := &s.inputs[i]
-		t := given[p.Name]
-		if t.DType() == 0 || len(given) > len(s.inputs) {
-			return s.nameError(given, p)
-		}
-		if t.DType() != p.DType {
-			return errorOf(berth.ErrDType, "input %q is %v, but the model takes %v", p.Name, t.DType(), p.DType)
-		}
-		operands[i].tensor, operands[i].shape = t, append(operands[i].shape[:0], t.Shape()...)
-		if err := s.checkShape(i, operands); err != nil {
-			return err
-		}
-	}
-	if len(given) > len(s.inputs) {
-		return s.nameError(given, nil)
-	}
-	return nil
-}
-
-// nameError blames an unknown name if there is one, since a misspelling also
-// leaves an input missing.
-func (s *signature) nameError(given map[string]*berth.Tensor, missing *port) error {
-	var unknown []string
-	for name := range given {
-		if indexOf(s.inputs, name) < 0 {
-			unknown = append(unknown, name)
-		}
-	}
-	if unknown != nil {
-		return fmt.Errorf("there is no input %q; the inputs are %s", slices.Min(unknown), names(s.inputs))
-	}
-	return fmt.Errorf("input %q is missing; give it a %v tensor", missing.Name, missing.DType)
-}
-
-func (s *signature) checkShape(i int, operands []operand) error {
-	p, shape := &s.inputs[i], operands[i].shape
-	if p.Shape == nil {
-		return nil
-	}
-	if !slices.EqualFunc(p.Shape, shape, func(want, got int) bool { return want < 0 || want == got }) {
-		return errorOf(berth.ErrShape, "input %q has shape %s, but the model takes %s", p.Name, text.Shape(shape), p.pattern())
-	}
-	for dim, a := range p.sameAs {
-		if a != noAxis && operands[a.input].shape[a.dim] != shape[dim] {
-			return errorOf(berth.ErrShape, "dimension %q is %d in input %q but %d in input %q; make them equal, or set Options.IgnoreDimNames if they may differ",
-				p.dims[dim], operands[a.input].shape[a.dim], s.inputs[a.input].Name, shape[dim], p.Name)
-		}
-	}
-	return nil
-}
-
-// chooseOutputs appends the ports of the named outputs, or of all, to chosen.
-func (s *signature) chooseOutputs(chosen []int, wanted []string) ([]int, error) {
-	for _, name := range wanted {
-		i := indexOf(s.outputs, name)
-		if i < 0 {
-			return chosen, fmt.Errorf("there is no output %q; the outputs are %s", name, names(s.outputs))
-		}
-		if !slices.Contains(chosen, i) {
-			chosen = append(chosen, i)
-		}
-	}
-	if len(wanted) == 0 {
-		for i := range s.outputs {
-			chosen = append(chosen, i)
-		}
-	}
-	for _, i := range chosen {
-		if p := &s.outputs[i]; p.DType == 0 {
-			return chosen, errorOf(berth.ErrDType, "output %q is not a tensor of a type that berth has; name the outputs that you want, leaving it out", p.Name)
-		}
-	}
-	return chosen, nil
 }
 
 // foresee appends a foreseeable output's shape to shape.

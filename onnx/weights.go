@@ -5,19 +5,12 @@ package onnx
 // Gemm. The others stay in memory from malloc. So we load lookup tables, the
 // bulk of what remains in a transformer, into the pool and lend them to it. The
 // rest cannot be lent, since optimisations may rewrite them, and is charged to the
-// pool as one block of the same size that is never touched.
+// device as memory that another library holds.
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"io"
-	"io/fs"
-	"math"
-	"os"
-	"path/filepath"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/memory/dtype"
@@ -25,62 +18,13 @@ import (
 	"github.com/berth/berth/onnx/internal/onnxfile"
 )
 
-// minTable keeps small tables with the runtime, which can fold them into constants.
-const minTable = 64 << 10
+const (
+	// minTable keeps small tables with the runtime, which can fold them into constants.
+	minTable = 64 << 10
 
-// A modelFile is a mapped model. If it is malformed, its Graph is empty and the
-// runtime has the last word, since that has a format of its own too.
-type modelFile struct {
-	onnxfile.Graph
-	dir       string
-	data      []byte
-	malformed bool
-}
-
-func openModel(path string) (*modelFile, error) {
-	info, err := os.Stat(path)
-	var pathErr *fs.PathError
-	switch {
-	case errors.As(err, &pathErr):
-		return nil, pathErr.Err // the caller names the path
-	case !info.Mode().IsRegular():
-		return nil, errors.New("it is not a file; give the path of a .onnx file")
-	case info.Size() == 0:
-		return nil, errors.New("the file is empty")
-	case info.Size() > math.MaxInt32:
-		return nil, errors.New("an ONNX file holds at most 2 GiB; export the model with its weights as external data")
-	}
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	data, err := unix.Mmap(int(file.Fd()), 0, int(info.Size()), unix.PROT_READ, unix.MAP_PRIVATE)
-	if err != nil {
-		return nil, err
-	}
-	f := &modelFile{dir: filepath.Dir(path), data: data}
-	if bytes.HasPrefix(data, []byte("version https://git-lfs")) {
-		f.close()
-		return nil, errors.New("it is a Git LFS pointer; fetch the model with `git lfs pull`")
-	}
-	f.Graph, err = onnxfile.Scan(data)
-	f.malformed = err != nil
-	return f, nil
-}
-
-func (f *modelFile) close() { _ = unix.Munmap(f.data) } // it fails only for a wrong range
-
-func (f *modelFile) weightBytes() int64 {
-	var total int64
-	for _, w := range f.Weights {
-		total = min(total+max(sizeOf(dtypes[ort.ElementType(w.Type)], w.Shape), int64(len(w.Raw))), tooLarge)
-	}
-	return total
-}
-
-// tooLarge stands for any size that no machine has. Adding a few does not overflow.
-const tooLarge = 1 << 56
+	// tooLarge stands for any size that no machine has. Adding a few does not overflow.
+	tooLarge = 1 << 56
+)
 
 // sizeOf returns the bytes of a tensor, or 0 if berth lacks the type.
 func sizeOf(dt berth.DType, shape []int) int64 {
@@ -94,88 +38,107 @@ func sizeOf(dt berth.DType, shape []int) int64 {
 	return min(n, tooLarge)
 }
 
-// read fills dst with w's data, and reports whether it could. What it cannot read
-// is left to the runtime, which has its own rules and messages.
-func (f *modelFile) read(w onnxfile.Weight, dst *berth.Tensor) bool {
-	var src io.Reader = bytes.NewReader(w.Raw)
-	if w.File != "" {
-		file, err := os.OpenInRoot(f.dir, w.File)
-		if err != nil {
-			return false
-		}
-		defer file.Close()
-		src = io.NewSectionReader(file, w.Offset, int64(dst.NBytes()))
+func sizeOfWeight(w onnxfile.Weight) int64 {
+	switch t := ort.ElementType(w.Type); t {
+	case ort.Uint4, ort.Int4:
+		return sizeOf(berth.Uint8, w.Shape) / 2
+	default:
+		return max(sizeOf(dtypes[t], w.Shape), w.RawBytes)
 	}
-	n, err := dst.ReadFrom(src)
-	return err == nil && n == int64(dst.NBytes())
 }
 
-// checkExternalData says if a file that holds weights is missing or too short, as after
-// copying only the model or an interrupted download.
-func (f *modelFile) checkExternalData() error {
-	for _, w := range f.Weights {
-		if !filepath.IsLocal(w.File) {
-			continue // the weight is in the model, or the runtime has refused the path
-		}
-		need := w.Offset + sizeOf(dtypes[ort.ElementType(w.Type)], w.Shape)
-		switch info, err := os.Stat(filepath.Join(f.dir, w.File)); {
-		case errors.Is(err, fs.ErrNotExist):
-			return errorOf(fs.ErrNotExist, "its weights are in %q, which is missing; put that file beside the model", w.File)
-		case err == nil && info.Mode().IsRegular() && info.Size() < need:
-			return fmt.Errorf("its weights are in %q, which has %d bytes of at least %d; fetch that file again, with `git lfs pull` if it is in Git LFS", w.File, info.Size(), need)
+// weightBytes estimates the memory of the model's weights. The file's size stands in for
+// those that are not tensors, such as the trees of a random forest.
+func (s *source) weightBytes() int64 {
+	var inside, external int64
+	for _, w := range s.Weights {
+		if w.File == "" {
+			inside = min(inside+roundUp(sizeOfWeight(w)), tooLarge)
+		} else {
+			external = min(external+roundUp(sizeOfWeight(w)), tooLarge)
 		}
 	}
-	return nil
+	return max(inside, s.size) + external
 }
 
-// weights holds the blocks that stand for weights the runtime did not allocate.
-type weights []*block
+// loadedSize estimates all that the model will hold between runs.
+func (s *source) loadedSize() int64 { return s.weightBytes() + small }
 
-func (ws *weights) lendTables(h *berth.Handle, model string, f *modelFile) ([]ort.Weight, error) {
+// A table is a weight of ours that the runtime reads.
+type table struct {
+	*block
+	name string
+	data *io.SectionReader
+}
+
+// openWeight returns a reader of w's n bytes, or nil. What it cannot read is left to the
+// runtime, which has its own rules and messages.
+func (s *source) openWeight(w onnxfile.Weight, n int64) *io.SectionReader {
+	var data io.ReaderAt = s.file
+	switch {
+	case w.File != "":
+		file := s.openExternal(w.File)
+		if file == nil {
+			return nil
+		}
+		data = file
+	case w.RawBytes != n:
+		return nil
+	case s.model != nil:
+		data = bytes.NewReader(s.model)
+	}
+	section := io.NewSectionReader(data, w.Offset, n)
+	var last [1]byte
+	if _, err := section.ReadAt(last[:], n-1); err != nil {
+		return nil
+	}
+	return section
+}
+
+// lendTables allocates the model's lookup tables, and describes them for the runtime. They
+// stay empty until fillTables. The runtime does not read them while it loads, and until then
+// they take no resident memory beside its passing copies.
+func (s *session) lendTables(src *source) ([]ort.Weight, error) {
 	var lent []ort.Weight
-	for _, w := range f.Weights {
-		dt := dtypes[ort.ElementType(w.Type)]
-		n := sizeOf(dt, w.Shape)
-		if !w.Table || n < minTable || w.File == "" && int64(len(w.Raw)) != n {
+	for _, w := range src.Weights {
+		element := ort.ElementType(w.Type)
+		n := sizeOf(dtypes[element], w.Shape)
+		if !w.IsTable || n < minTable {
 			continue
 		}
-		b, err := newBlock(h, model+": "+w.Name, dt, w.Shape...)
+		data := src.openWeight(w, n)
+		if data == nil {
+			continue
+		}
+		b, err := newBlock(s.scope.Overdraft(), s.name+": "+w.Name, dtypes[element], w.Shape...)
 		if err != nil {
 			return nil, fmt.Errorf("weight %q: %w", w.Name, err)
 		}
-		if !f.read(w, b.tensor) {
-			b.free()
-			continue
-		}
-		*ws = append(*ws, b)
-		lent = append(lent, ort.Weight{Name: w.Name, Tensor: ort.Tensor{Type: ort.ElementType(w.Type), Shape: w.Shape, Addr: b.addr, Bytes: n}})
+		s.tables = append(s.tables, table{b, w.Name, data})
+		lent = append(lent, ort.Weight{Name: w.Name, Tensor: ort.Tensor{Type: element, Shape: w.Shape, Addr: b.addr, Bytes: n}})
 	}
 	return lent, nil
 }
 
-// chargeRest accounts for what is left of n bytes of weights after the lent ones.
-func (ws *weights) chargeRest(h *berth.Handle, model string, n int64) error {
-	if n -= ws.bytes(); n <= 0 {
-		return nil
+func (s *session) fillTables() error {
+	for i := range s.tables {
+		t := &s.tables[i]
+		n, err := t.tensor.ReadFrom(t.data)
+		if err == nil && n < t.size {
+			err = io.ErrUnexpectedEOF
+		}
+		if err != nil {
+			return fmt.Errorf("weight %q: %w", t.name, err)
+		}
+		t.data = nil // which may be the caller's bytes
 	}
-	b, err := newBlock(h, model+": weights that the runtime keeps", berth.Uint8, int(n))
-	if err == nil {
-		*ws = append(*ws, b)
-	}
-	return err
+	return nil
 }
 
-func (ws *weights) bytes() int64 {
+func (s *session) bytesInTables() int64 {
 	var total int64
-	for _, b := range *ws {
-		total += b.size
+	for _, t := range s.tables {
+		total += t.size
 	}
 	return total
-}
-
-func (ws *weights) free() {
-	for _, b := range *ws {
-		b.free()
-	}
-	*ws = nil
 }

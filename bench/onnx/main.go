@@ -1,42 +1,52 @@
-// Command onnx times package onnx against onnxruntime_go. See the run script.
-//
-// Both use the same library, models and one thread. One iteration is one request:
-// it wraps or copies an input from a Go slice, runs, reads the output and frees both.
-// The contenders take turns, and each figure is the median of its rounds.
+// Command onnx measures package onnx and the examples beside onnxruntime_go, on one copy of
+// ONNX Runtime. See the run script, which also makes the folder of models and programs.
 package main
 
 import (
-	"context"
+	"cmp"
+	"encoding/json"
 	"flag"
 	"fmt"
 	"log"
-	"path/filepath"
-	"runtime"
+	"os"
 	"slices"
-	"syscall"
-	"time"
+	"strings"
 
 	peer "github.com/yalue/onnxruntime_go"
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/ort"
-	"github.com/berth/berth/internal/text"
-	"github.com/berth/berth/onnx"
 )
 
-type workload struct {
-	title, model     string
-	input, output    []int
-	rounds, perRound int
-	target           string
+var parts = map[string]func(dir string, small bool){
+	"requests": compareRequests,
+	"limit":    compareLimits,
+	"server":   compareServers,
+	"generate": compareGenerators,
 }
 
-// A contender makes one request, and returns the output's last element.
-type contender struct {
-	name       string
-	request    func() float32
-	times, cpu []time.Duration
-	heap       uint64
+// peerCommands stand in for the examples, in a process of their own.
+var peerCommands = map[string]func(args []string){
+	"peer-server":   runPeerServer,
+	"peer-generate": runPeerGenerator,
+}
+
+func main() {
+	log.SetFlags(0)
+	small := flag.Bool("small", false, "only check that the benchmark works")
+	dir := flag.String("dir", "", "the folder that the run script has filled")
+	flag.Parse()
+	if command := peerCommands[flag.Arg(0)]; command != nil {
+		command(flag.Args()[1:])
+		return
+	}
+	fmt.Printf("ONNX Runtime %s\n", must(ort.Open()).Version)
+	for _, name := range flag.Args() {
+		if parts[name] == nil {
+			log.Fatalf("there is no part %q; the parts are requests, limit, server and generate", name)
+		}
+		parts[name](*dir, *small)
+	}
 }
 
 func must[T any](v T, err error) T {
@@ -44,128 +54,36 @@ func must[T any](v T, err error) T {
 	return v
 }
 
+// check panics, so that deferred calls stop the servers.
 func check(err error) {
 	if err != nil {
-		log.Fatal(err)
+		panic(err)
 	}
 }
 
-func main() {
-	small := flag.Bool("small", false, "only check that the benchmark works")
-	flag.Parse()
-	rt := must(ort.Open())
-	peer.SetSharedLibraryPath(rt.Path)
-	check(peer.InitializeEnvironment())
-	fmt.Printf("ONNX Runtime %s, one thread\n", rt.Version)
-
-	for _, w := range []workload{
-		{"small model (64-128-10 MLP, one row)", "mlp", []int{1, 64}, []int{1, 10}, 41, 10000, "at least 1x automatic outputs"},
-		{"64 MiB output", "big", []int{4096, 1}, []int{4096, 4096}, 31, 1, "at least 2x automatic outputs"},
-	} {
-		path := filepath.Join(flag.Arg(0), w.model+".onnx")
-		data := slices.Repeat([]float32{0.01}, w.input[0]*w.input[1])
-		contenders := []*contender{
-			{name: "berth", request: withBerth(path, w, data)},
-			{name: "onnxruntime_go, automatic outputs", request: withPeer(path, w, data, false)},
-			{name: "onnxruntime_go, one reused output", request: withPeer(path, w, data, true)},
-		}
-		if *small {
-			w.rounds = 1
-		}
-		measure(contenders, w.rounds, w.perRound)
-		report(w, contenders)
+// startPeer loads the runtime for onnxruntime_go, once.
+func startPeer() {
+	if !peer.IsInitialized() {
+		peer.SetSharedLibraryPath(must(ort.Open()).Path)
+		check(peer.InitializeEnvironment())
 	}
 }
 
-func withBerth(path string, w workload, data []float32) func() float32 {
+func newManager() (*berth.Manager, *berth.Handle) {
 	config := berth.DefaultConfig()
 	config.LedgerDir = ""
 	m := must(berth.New(config))
-	cpu := must(m.Handle(berth.CPU()))
-	model := must(onnx.Load(m, path, onnx.Options{Device: berth.CPU(), Threads: 1}))
-	return func() (last float32) {
-		s := berth.NewScope(cpu)
-		x := must(berth.FromSlice(s, data, w.input...))
-		outputs := must(model.Run(context.Background(), s, map[string]*berth.Tensor{"x": x}))
-		check(berth.Access(outputs["y"], func(y []float32) error {
-			last = y[len(y)-1]
-			return nil
-		}))
-		check(s.Close())
-		return last
-	}
+	return m, must(m.Handle(berth.CPU()))
 }
 
-// withPeer uses onnxruntime_go. Reusing an output is its fastest way, and serves
-// only one caller at a time and one shape.
-func withPeer(path string, w workload, data []float32, reuse bool) func() float32 {
-	options := must(peer.NewSessionOptions())
-	check(options.SetIntraOpNumThreads(1))
-	session := must(peer.NewDynamicAdvancedSession(path, []string{"x"}, []string{"y"}, options))
-	shape := func(dims []int) peer.Shape { return peer.NewShape(int64(dims[0]), int64(dims[1])) }
-	var reused peer.Value
-	if reuse {
-		reused = must(peer.NewEmptyTensor[float32](shape(w.output)))
-	}
-	return func() float32 {
-		x := must(peer.NewTensor(shape(w.input), data))
-		outputs := []peer.Value{reused}
-		check(session.Run([]peer.Value{x}, outputs))
-		y := outputs[0].(*peer.Tensor[float32]).GetData()
-		last := y[len(y)-1]
-		check(x.Destroy())
-		if !reuse {
-			check(outputs[0].Destroy())
-		}
-		return last
-	}
+// readReferences decodes the answers that lie beside a model.
+func readReferences[T any](model string) (references []T) {
+	check(json.Unmarshal(must(os.ReadFile(strings.TrimSuffix(model, "onnx")+"json")), &references))
+	return references
 }
 
-func measure(contenders []*contender, rounds, perRound int) {
-	want := contenders[0].request()
-	for _, c := range contenders {
-		for range 2 { // warms it up too
-			if got := c.request(); got != want {
-				log.Fatalf("%s gives %v, and berth %v", c.name, got, want)
-			}
-		}
-	}
-	// A round is long enough to include its share of garbage collection.
-	for range rounds {
-		for _, c := range contenders {
-			var before, after runtime.MemStats
-			runtime.ReadMemStats(&before)
-			start, cpu := time.Now(), cpuTime()
-			for range perRound {
-				c.request()
-			}
-			c.times = append(c.times, time.Since(start)/time.Duration(perRound))
-			c.cpu = append(c.cpu, (cpuTime()-cpu)/time.Duration(perRound))
-			runtime.ReadMemStats(&after)
-			c.heap = (after.TotalAlloc - before.TotalAlloc) / uint64(perRound)
-		}
-	}
+func percentile[T cmp.Ordered](values []T, p int) T {
+	return slices.Sorted(slices.Values(values))[len(values)*p/100]
 }
 
-// cpuTime is that of all threads, the garbage collector's included.
-func cpuTime() time.Duration {
-	var usage syscall.Rusage
-	check(syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
-	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
-}
-
-func median(times []time.Duration) time.Duration {
-	return slices.Sorted(slices.Values(times))[len(times)/2]
-}
-
-func report(w workload, contenders []*contender) {
-	fmt.Printf("\n%s; target: %s\n", w.title, w.target)
-	table := text.Table{Header: []string{"", "PER REQUEST", "CPU TIME", "GO HEAP", "BERTH'S SPEED"}}
-	for _, c := range contenders {
-		ratio := float64(median(c.times)) / float64(median(contenders[0].times))
-		table.Rows = append(table.Rows, []string{
-			c.name, text.Duration(median(c.times)), text.Duration(median(c.cpu)), berth.Size(c.heap).String(), fmt.Sprintf("%.2fx", ratio),
-		})
-	}
-	fmt.Print(table.String())
-}
+func median[T cmp.Ordered](values []T) T { return percentile(values, 50) }

@@ -63,7 +63,8 @@ func (cu *cuda) launch(kernel uintptr, n uint32, args ...unsafe.Pointer) error {
 	const width = 256
 	blocks := (uintptr(n) + width - 1) / width
 
-	var launch func(f uintptr, gridX, gridY, gridZ, blockX, blockY, blockZ, shared uint32, stream uintptr, args, extra *unsafe.Pointer) int32
+	var launch func(f uintptr, gridX, gridY, gridZ, blockX, blockY, blockZ, shared uint32,
+		stream uintptr, args, extra *unsafe.Pointer) int32
 	purego.RegisterLibFunc(&launch, cu.lib, "cuLaunchKernel")
 	return check("cuLaunchKernel", launch(kernel, uint32(blocks), 1, 1, width, 1, 1, 0, cu.stream, &args[0], nil))
 }

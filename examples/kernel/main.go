@@ -66,7 +66,8 @@ func scale(m *berth.Manager, driver string, values []float32, factor float32) ([
 	if err != nil {
 		return nil, err
 	}
-	addr, n := buffer.Addr(), uint32(len(values))
+	addr := buffer.Addr()
+	n := uint32(len(values))
 	launchErr := cu.launch(kernel, n, unsafe.Pointer(&addr), unsafe.Pointer(&factor), unsafe.Pointer(&n))
 	if err := buffer.Release(); err != nil {
 		return nil, err

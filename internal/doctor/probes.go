@@ -170,12 +170,26 @@ func probeONNX(r reporter) {
 	case err != nil:
 		r.find("onnxruntime", Warn, err.Error(), "")
 	default:
-		providers := slices.Clone(rt.Providers)
-		for i, p := range providers {
-			providers[i] = strings.TrimSuffix(p, "ExecutionProvider")
-		}
-		r.find("onnxruntime", OK, fmt.Sprintf("version %s for %s, at %s", rt.Version, strings.Join(providers, ", "), rt.Path), "")
+		describeONNX(r, rt)
 	}
+}
+
+// describeONNX also loads the CUDA provider, which a CUDA build lists whether or not it can.
+func describeONNX(r reporter, rt *ort.Runtime) {
+	providers := slices.Clone(rt.Providers)
+	for i, p := range providers {
+		providers[i] = ort.ProviderName(p)
+	}
+	found := fmt.Sprintf("version %s for %s, at %s", rt.Version, strings.Join(providers, ", "), rt.Path)
+	if slices.Contains(providers, ort.CUDA) {
+		r.step("loading ONNX Runtime's CUDA provider")
+		if err := rt.CheckCUDA(); err != nil {
+			r.find("onnxruntime", Warn, found+"; "+err.Error(),
+				"install the CUDA and cuDNN libraries that this build needs, and put them on LD_LIBRARY_PATH")
+			return
+		}
+	}
+	r.find("onnxruntime", OK, found, "")
 }
 
 func probeLedger(r reporter) {

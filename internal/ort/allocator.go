@@ -68,8 +68,9 @@ func wrapAllocator(impl Allocator, builtin, builtinAlloc uintptr) *allocator {
 // The result must be closed, even after an error.
 func (r *Runtime) newAllocator(impl Allocator, name string, index int) (*allocator, error) {
 	a := wrapAllocator(impl, r.builtin, (*cAllocator)(dl.Pointer(r.builtin)).alloc)
-	return a, r.try(fnCreateMemoryInfo, uintptr(unsafe.Pointer(dl.CString(name))), deviceAllocator, uintptr(index), memTypeDefault,
-		uintptr(unsafe.Pointer(&a.memoryInfo)))
+	err := r.try(fnCreateMemoryInfo, uintptr(unsafe.Pointer(dl.CString(name))), deviceAllocator, uintptr(index),
+		memTypeDefault, uintptr(unsafe.Pointer(&a.memoryInfo)))
+	return a, err
 }
 
 func (r *Runtime) closeAllocator(a *allocator) {

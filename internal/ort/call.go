@@ -23,11 +23,11 @@ type Call struct {
 
 	inputs, outputs []wrapped // by port
 
-	// The arrays that Run passes. The outputs are those asked for, in order.
+	// The arrays that Run passes. They hold the operands that were added, in order.
 	inNames, outNames   []*byte
 	inValues, outValues []uintptr
 	args                []uintptr
-	made                []bool // the runtime makes this output, and we must release it
+	madeOn              []*allocator // where the runtime makes each output, which we must then release; nil for ours
 }
 
 // wrapped is an OrtValue that does not own its memory, and what it describes.
@@ -39,14 +39,10 @@ type wrapped struct {
 // NewCall returns a Call that must be closed.
 func (s *Session) NewCall() (*Call, error) {
 	c := &Call{
-		s:        s,
-		device:   cmp.Or(s.gpu, s.host),
-		inputs:   make([]wrapped, len(s.Inputs)),
-		outputs:  make([]wrapped, len(s.Outputs)),
-		inValues: make([]uintptr, len(s.Inputs)),
-	}
-	for _, p := range s.Inputs {
-		c.inNames = append(c.inNames, p.cName)
+		s:       s,
+		device:  cmp.Or(s.gpu, s.host),
+		inputs:  make([]wrapped, len(s.Inputs)),
+		outputs: make([]wrapped, len(s.Outputs)),
 	}
 	if err := s.r.try(fnCreateRunOptions, uintptr(unsafe.Pointer(&c.options))); err != nil {
 		return nil, err
@@ -59,31 +55,44 @@ func (c *Call) wrap(w *wrapped, t Tensor) (uintptr, error) {
 		return w.value, nil
 	}
 	c.s.r.release(fnReleaseValue, w.value)
-	w.value, w.Addr, w.Shape = 0, t.Addr, append(w.Shape[:0], t.Shape...)
+	w.value = 0
+	w.Addr = t.Addr
+	w.Shape = append(w.Shape[:0], t.Shape...)
 	q := sequence{r: c.s.r}
 	q.newValue(c.device, t, &w.value)
 	return w.value, q.err
 }
 
-// SetInput gives an input its memory, which is on the session's device and has
-// the port's type. Every input must be set before each run.
-func (c *Call) SetInput(port int, t Tensor) (err error) {
-	c.inValues[port], err = c.wrap(&c.inputs[port], t)
-	return err
+// AddInput gives an input its memory, which is on the session's device and has the
+// port's type. Every input without a default must be added before each run.
+func (c *Call) AddInput(port int, t Tensor) error {
+	value, err := c.wrap(&c.inputs[port], t)
+	if err != nil {
+		return err
+	}
+	c.inNames = append(c.inNames, c.s.Inputs[port].cName)
+	c.inValues = append(c.inValues, value)
+	return nil
 }
 
 // AddOutput asks for an output. The runtime writes it to t, which must have the
 // right shape, or allocates it if t is nil.
 func (c *Call) AddOutput(port int, t *Tensor) (err error) {
 	var value uintptr
-	if t != nil {
+	var madeOn *allocator
+	switch {
+	case t != nil:
 		if value, err = c.wrap(&c.outputs[port], *t); err != nil {
 			return err
 		}
+	case c.s.Outputs[port].Type == String:
+		madeOn = c.s.host
+	default:
+		madeOn = c.device
 	}
 	c.outNames = append(c.outNames, c.s.Outputs[port].cName)
 	c.outValues = append(c.outValues, value)
-	c.made = append(c.made, t == nil)
+	c.madeOn = append(c.madeOn, madeOn)
 	return nil
 }
 
@@ -94,13 +103,17 @@ func (c *Call) Run() error {
 	}
 	// The arrays are on the heap and c keeps them alive, so their addresses hold.
 	c.args = append(c.args[:0], c.s.handle, c.options,
-		uintptr(unsafe.Pointer(unsafe.SliceData(c.inNames))), uintptr(unsafe.Pointer(unsafe.SliceData(c.inValues))), uintptr(len(c.inValues)),
-		uintptr(unsafe.Pointer(unsafe.SliceData(c.outNames))), uintptr(len(c.outValues)), uintptr(unsafe.Pointer(unsafe.SliceData(c.outValues))))
+		addressOf(c.inNames), addressOf(c.inValues), uintptr(len(c.inValues)),
+		addressOf(c.outNames), uintptr(len(c.outValues)), addressOf(c.outValues))
 	return c.s.r.try(fnRun, c.args...)
 }
 
-// runBound runs through an OrtIoBinding, since plain Run brings the outputs that
-// it allocates to the host.
+// addressOf returns where a slice's elements are. They must be on the heap, and be kept alive.
+func addressOf[T any](s []T) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(s))) }
+
+// runBound runs through an OrtIoBinding, since plain Run brings the outputs that it
+// allocates to the host. A run ends by waiting for its own stream, so there is no call
+// of SynchronizeBoundOutputs, which would wait for every stream of the device.
 func (c *Call) runBound() error {
 	r := c.s.r
 	q := sequence{r: r}
@@ -111,17 +124,16 @@ func (c *Call) runBound() error {
 		q.call(fnBindInput, binding, uintptr(unsafe.Pointer(name)), c.inValues[i])
 	}
 	for i, name := range c.outNames {
-		if c.made[i] {
-			q.call(fnBindOutputToDevice, binding, uintptr(unsafe.Pointer(name)), c.device.memoryInfo)
+		if c.madeOn[i] != nil {
+			q.call(fnBindOutputToDevice, binding, uintptr(unsafe.Pointer(name)), c.madeOn[i].memoryInfo)
 		} else {
 			q.call(fnBindOutput, binding, uintptr(unsafe.Pointer(name)), c.outValues[i])
 		}
 	}
 	q.call(fnRunWithBinding, c.s.handle, c.options, binding)
-	q.call(fnSynchronizeBoundOutputs, binding)
 	q.call(fnGetBoundOutputValues, binding, r.builtin, uintptr(unsafe.Pointer(&values)), uintptr(unsafe.Pointer(&n)))
 	for i, value := range unsafe.Slice((*uintptr)(dl.Pointer(values)), n) {
-		if c.made[i] {
+		if c.madeOn[i] != nil {
 			c.outValues[i] = value
 		} else {
 			r.release(fnReleaseValue, value)
@@ -143,15 +155,35 @@ func (c *Call) Output(i int) (addr uintptr, shape []int, err error) {
 	return addr, shape, q.err
 }
 
-// Reset releases the outputs that the runtime allocated, and forgets which were
-// asked for.
+// Strings returns the n elements of the i-th output asked for, which holds strings.
+func (c *Call) Strings(i, n int) ([]string, error) {
+	q := sequence{r: c.s.r}
+	var size uintptr
+	q.call(fnGetStringTensorDataLength, c.outValues[i], uintptr(unsafe.Pointer(&size)))
+	data := make([]byte, size+1) // never empty, so that it has an address
+	starts := make([]uintptr, n+1)
+	q.call(fnGetStringTensorContent, c.outValues[i], uintptr(unsafe.Pointer(&data[0])), size,
+		uintptr(unsafe.Pointer(&starts[0])), uintptr(n))
+	if q.err != nil {
+		return nil, q.err
+	}
+	starts[n] = size
+	list := make([]string, n)
+	for j := range list {
+		list[j] = string(data[starts[j]:starts[j+1]])
+	}
+	return list, nil
+}
+
+// Reset releases the outputs that the runtime allocated, and forgets the operands.
 func (c *Call) Reset() {
-	for i, made := range c.made {
-		if made {
+	for i, on := range c.madeOn {
+		if on != nil {
 			c.s.r.release(fnReleaseValue, c.outValues[i])
 		}
 	}
-	c.outNames, c.outValues, c.made = c.outNames[:0], c.outValues[:0], c.made[:0]
+	c.inNames, c.inValues = c.inNames[:0], c.inValues[:0]
+	c.outNames, c.outValues, c.madeOn = c.outNames[:0], c.outValues[:0], c.madeOn[:0]
 }
 
 // Stop makes the current run, and all until Resume, fail before the next operator.

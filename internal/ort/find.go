@@ -94,8 +94,7 @@ func (f finder) inFolder(dir string) []string {
 	entries, _ := os.ReadDir(dir) // no folder, no library
 	var found []string
 	for _, e := range entries {
-		rest, ok := strings.CutPrefix(e.Name(), "libonnxruntime.")
-		if ok && (f.darwin && strings.HasSuffix(rest, "dylib") || !f.darwin && strings.HasPrefix(rest, "so")) {
+		if f.isLibrary(e.Name()) {
 			found = append(found, e.Name())
 		}
 	}
@@ -106,6 +105,13 @@ func (f finder) inFolder(dir string) []string {
 		return cmp.Or(slices.Compare(versionIn(a), versionIn(b)), cmp.Compare(len(b), len(a)))
 	})
 	return []string{filepath.Join(dir, newest)}
+}
+
+func (f finder) isLibrary(name string) bool {
+	if f.darwin {
+		return strings.HasPrefix(name, "libonnxruntime.") && strings.HasSuffix(name, ".dylib")
+	}
+	return strings.HasPrefix(name, "libonnxruntime.so")
 }
 
 // versionIn returns the numbers in a name such as libonnxruntime.so.1.24.2.

@@ -18,7 +18,6 @@ import (
 // signatures gives each function's parameters as the binding passes them.
 var signatures = map[string]string{
 	"GetErrorMessage":                "const char *(*)(const OrtStatus *)",
-	"CreateEnv":                      "OrtLoggingLevel, const char *, OrtEnv **",
 	"DisableTelemetryEvents":         "const OrtEnv *",
 	"CreateSession":                  "const OrtEnv *, const char *, const OrtSessionOptions *, OrtSession **",
 	"Run":                            "OrtSession *, const OrtRunOptions *, const char *const *, const OrtValue *const *, size_t, const char *const *, size_t, OrtValue **",
@@ -60,12 +59,42 @@ var signatures = map[string]string{
 	"AddInitializer":                 "OrtSessionOptions *, const char *, const OrtValue *",
 	"RegisterAllocator":              "OrtEnv *, OrtAllocator *",
 	"UnregisterAllocator":            "OrtEnv *, const OrtMemoryInfo *",
-	"SynchronizeBoundOutputs":        "OrtIoBinding *",
 	"CreateCUDAProviderOptions":      "OrtCUDAProviderOptionsV2 **",
 	"UpdateCUDAProviderOptions":      "OrtCUDAProviderOptionsV2 *, const char *const *, const char *const *, size_t",
 	"ReleaseCUDAProviderOptions":     "void (*)(OrtCUDAProviderOptionsV2 *)",
 
-	"SessionOptionsAppendExecutionProvider_CUDA_V2": "OrtSessionOptions *, const OrtCUDAProviderOptionsV2 *",
+	"CreateSessionFromArray":                   "const OrtEnv *, const void *, size_t, const OrtSessionOptions *, OrtSession **",
+	"SetSessionGraphOptimizationLevel":         "OrtSessionOptions *, GraphOptimizationLevel",
+	"SessionGetOverridableInitializerCount":    "const OrtSession *, size_t *",
+	"SessionGetOverridableInitializerTypeInfo": "const OrtSession *, size_t, OrtTypeInfo **",
+	"SessionGetOverridableInitializerName":     "const OrtSession *, size_t, OrtAllocator *, char **",
+	"GetStringTensorDataLength":                "const OrtValue *, size_t *",
+	"GetStringTensorContent":                   "const OrtValue *, void *, size_t, size_t *, size_t",
+	"SessionGetModelMetadata":                  "const OrtSession *, OrtModelMetadata **",
+	"ModelMetadataGetProducerName":             "const OrtModelMetadata *, OrtAllocator *, char **",
+	"ModelMetadataGetGraphName":                "const OrtModelMetadata *, OrtAllocator *, char **",
+	"ModelMetadataGetDomain":                   "const OrtModelMetadata *, OrtAllocator *, char **",
+	"ModelMetadataGetDescription":              "const OrtModelMetadata *, OrtAllocator *, char **",
+	"ModelMetadataLookupCustomMetadataMap":     "const OrtModelMetadata *, OrtAllocator *, const char *, char **",
+	"ModelMetadataGetVersion":                  "const OrtModelMetadata *, int64_t *",
+	"ModelMetadataGetCustomMetadataMapKeys":    "const OrtModelMetadata *, OrtAllocator *, char ***, int64_t *",
+	"CreateEnvWithGlobalThreadPools":           "OrtLoggingLevel, const char *, const OrtThreadingOptions *, OrtEnv **",
+	"DisablePerSessionThreads":                 "OrtSessionOptions *",
+	"CreateThreadingOptions":                   "OrtThreadingOptions **",
+	"SetGlobalIntraOpNumThreads":               "OrtThreadingOptions *, int",
+	"SetGlobalInterOpNumThreads":               "OrtThreadingOptions *, int",
+	"SetGlobalSpinControl":                     "OrtThreadingOptions *, int",
+	"RegisterCustomOpsLibrary_V2":              "OrtSessionOptions *, const char *",
+	"CreateTensorRTProviderOptions":            "OrtTensorRTProviderOptionsV2 **",
+	"UpdateTensorRTProviderOptions":            "OrtTensorRTProviderOptionsV2 *, const char *const *, const char *const *, size_t",
+	"ReleaseTensorRTProviderOptions":           "void (*)(OrtTensorRTProviderOptionsV2 *)",
+	"CreateDnnlProviderOptions":                "OrtDnnlProviderOptions **",
+	"UpdateDnnlProviderOptions":                "OrtDnnlProviderOptions *, const char *const *, const char *const *, size_t",
+
+	"SessionOptionsAppendExecutionProvider":             "OrtSessionOptions *, const char *, const char *const *, const char *const *, size_t",
+	"SessionOptionsAppendExecutionProvider_Dnnl":        "OrtSessionOptions *, const OrtDnnlProviderOptions *",
+	"SessionOptionsAppendExecutionProvider_TensorRT_V2": "OrtSessionOptions *, const OrtTensorRTProviderOptionsV2 *",
+	"SessionOptionsAppendExecutionProvider_CUDA_V2":     "OrtSessionOptions *, const OrtCUDAProviderOptionsV2 *",
 }
 
 func cType(name string) string {
@@ -104,8 +133,12 @@ func TestAgainstHeader(t *testing.T) {
 			equal("ONNX_TENSOR_ELEMENT_DATA_TYPE_"+strings.ToUpper(name), value)
 			continue
 		}
+		if spec.Type.(*ast.Ident).Name == "Optimization" {
+			equal("ORT_"+strings.ToUpper(strings.Replace(name, "able", "able_", 1)), value)
+			continue
+		}
 		functions++
-		name = strings.NewReplacer("CUDAV2", "_CUDA_V2", "CPU", "Cpu").Replace(strings.TrimPrefix(name, "fn"))
+		name = strings.NewReplacer("CUDAV2", "_CUDA_V2", "TensorRTV2", "_TensorRT_V2", "ProviderDnnl", "Provider_Dnnl", "V2", "_V2", "CPU", "Cpu").Replace(strings.TrimPrefix(name, "fn"))
 		equal("offsetof(OrtApi, "+name+") / sizeof(void *)", value)
 		equal(fmt.Sprintf("(%s < %d)", value, tableSize), 1)
 		equal(fmt.Sprintf("_Generic(((OrtApi *)0)->%s, %s: 1, default: 0)", name, cType(name)), 1)
@@ -137,7 +170,7 @@ func TestAgainstHeader(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, key := range []string{keyEnvAllocators, keyStopSpinning} {
+	for _, key := range []string{keyEnvAllocators, keyStopSpinning, keyBorrowModel} {
 		if !strings.Contains(string(keys), `"`+key+`"`) {
 			t.Errorf("the header has no key %q", key)
 		}

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"runtime"
 	"strconv"
 	"strings"
@@ -29,10 +28,14 @@ type Runtime struct {
 	table   *[tableSize]dl.Func
 	builtin uintptr // the runtime's own host allocator
 
-	// loading is held while a session is made, because allocators reach a
-	// session only by being registered in the one environment for that time.
-	loading sync.Mutex
-	env     uintptr
+	malloc malloc
+
+	// loading is a lock that is held while a session is made, because allocators reach
+	// a session only by being registered in the one environment for that time. It guards
+	// the fields below.
+	loading          chan struct{}
+	env              uintptr
+	hasSharedThreads bool
 }
 
 var opened struct {
@@ -77,7 +80,8 @@ func openFirst(names []string, setting string) (*Runtime, error) {
 	case broken != nil:
 		return nil, fmt.Errorf("cannot use ONNX Runtime: %w; set %s to a library that works, or %s", broken, Variable, InstallHint)
 	case setting != "":
-		return nil, fmt.Errorf("%s is %q, which is neither ONNX Runtime's library nor a folder that holds it; correct it or unset it", Variable, setting)
+		return nil, fmt.Errorf("%s is %q, which is neither ONNX Runtime's library nor a folder that holds it; "+
+			"correct it or unset it", Variable, setting)
 	}
 	return nil, fmt.Errorf("%w; %s", ErrNotInstalled, InstallHint)
 }
@@ -92,7 +96,12 @@ func open(name string) (*Runtime, error) {
 		return nil, err
 	}
 	base := (*apiBase)(dl.Pointer(getBase.Call()))
-	r := &Runtime{Path: pathOf(lib, getBase), Version: dl.GoString(dl.Func(base.getVersionString).Call())}
+	r := &Runtime{
+		Path:    pathOf(lib, getBase),
+		Version: dl.GoString(dl.Func(base.getVersionString).Call()),
+		malloc:  findMalloc(lib),
+		loading: make(chan struct{}, 1),
+	}
 	// Asking an old runtime for a newer API makes it print to stderr.
 	var table uintptr
 	if !tooOld(r.Version) {
@@ -118,10 +127,15 @@ func tooOld(version string) bool {
 // pathOf asks the loader which file holds f.
 func pathOf(lib *dl.Library, f dl.Func) string {
 	var info [4]uintptr // Dl_info, which starts with the file's name
-	if dladdr, err := lib.Lookup("dladdr"); err == nil && int32(dladdr.Call(uintptr(f), uintptr(unsafe.Pointer(&info)))) != 0 {
-		return dl.GoString(info[0])
+	dladdr, err := lib.Lookup("dladdr")
+	if err != nil {
+		return lib.Name()
 	}
-	return lib.Name()
+	found := int32(dladdr.Call(uintptr(f), uintptr(unsafe.Pointer(&info))))
+	if found == 0 {
+		return lib.Name()
+	}
+	return dl.GoString(info[0])
 }
 
 func (r *Runtime) listProviders() error {
@@ -149,32 +163,6 @@ func (r *Runtime) try(f function, args ...uintptr) error {
 	return errors.New(tidy(message))
 }
 
-var (
-	// failedCheck matches the C++ source position, function and condition of a check that
-	// has a message of its own.
-	failedCheck = lazyRegexp(`/\S+\.(?:cc|cpp|h):\d+ .*? was false\. +(\S)`)
-
-	// failedNode matches the preamble of an operator's error.
-	failedNode = lazyRegexp(`Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message: `)
-)
-
-// lazyRegexp keeps the compiling out of the command's start-up.
-func lazyRegexp(pattern string) func() *regexp.Regexp {
-	return sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(pattern) })
-}
-
-// tidy drops the C++ source positions and status codes that bury the cause in some messages.
-func tidy(message string) string {
-	if _, rest, ok := strings.Cut(message, "[ONNXRuntimeError] : "); ok && strings.HasPrefix(message, "/") {
-		if parts := strings.SplitN(rest, " : ", 3); len(parts) == 3 {
-			message = parts[2]
-		}
-	}
-	message = failedCheck().ReplaceAllString(message, "$1")
-	message = failedNode().ReplaceAllString(message, "$1 node '$2': ")
-	return strings.TrimSpace(strings.ReplaceAll(message, " node '': ", " node: "))
-}
-
 // release calls one of the Release functions, which take null too.
 func (r *Runtime) release(f function, object uintptr) {
 	if object != 0 {
@@ -193,4 +181,11 @@ func (s *sequence) call(f function, args ...uintptr) {
 	if s.err == nil {
 		s.err = s.r.try(f, args...)
 	}
+}
+
+// takeString returns the string that the runtime's own allocator made at addr, and frees it.
+func (s *sequence) takeString(addr uintptr) string {
+	text := dl.GoString(addr)
+	s.call(fnAllocatorFree, s.r.builtin, addr)
+	return text
 }

@@ -37,8 +37,10 @@ func (c *Call) StartScript(thread, base uintptr, steps []Step) bool {
 	if len(steps) == 0 || !s.thread.CompareAndSwap(0, thread) {
 		return false
 	}
-	c.slot, c.steps = s, steps // which also keeps the steps alive
-	s.base, s.next = base, uintptr(unsafe.Pointer(&steps[0]))
+	c.slot = s
+	c.steps = steps // which also keeps them alive
+	s.base = base
+	s.next = uintptr(unsafe.Pointer(&steps[0]))
 	s.end = s.next + uintptr(len(steps))*unsafe.Sizeof(Step{})
 	return true
 }
@@ -46,7 +48,8 @@ func (c *Call) StartScript(thread, base uintptr, steps []Step) bool {
 // EndScript returns the steps that were taken. It must be called once after a
 // successful StartScript, on the same thread.
 func (c *Call) EndScript() []Step {
-	taken := c.steps[:len(c.steps)-int((c.slot.end-c.slot.next)/unsafe.Sizeof(Step{}))]
+	left := int((c.slot.end - c.slot.next) / unsafe.Sizeof(Step{}))
+	taken := c.steps[:len(c.steps)-left]
 	c.slot.thread.Store(0)
 	c.slot, c.steps = nil, nil
 	return taken

@@ -1,26 +1,40 @@
 package ort
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
-	"strconv"
+	"maps"
+	"slices"
 	"unsafe"
 
 	"github.com/berth/berth/internal/driver/dl"
 )
 
-// ErrCUDA matches the error of a session whose CUDA provider does not start.
-var ErrCUDA = errors.New("ONNX Runtime cannot start CUDA")
-
 // Config says how to make a [Session].
 type Config struct {
-	Path    string
-	Threads int
+	Path  string
+	Model []byte // the model itself, in place of Path
+
+	// Threads is the size of the session's own thread pool. With 0 it shares the
+	// process's pool, which the first session starts with Cores threads.
+	Threads, Cores int
+
+	Optimization Optimization
+	Settings     map[string]string
+	Providers    []Provider
+	CustomOps    []string // paths of libraries
+
 	Host    Allocator
 	GPU     Allocator // nil for a session on the CPU
 	Index   int       // of the CUDA device
 	Weights []Weight
 }
+
+// IsReservedSetting reports whether a session setting would take memory out of our
+// allocators, or keep a pointer to Config.Model.
+func IsReservedSetting(key string) bool { return key == keyEnvAllocators || key == keyBorrowModel }
 
 // A Weight replaces the model's initializer of that name with host memory that
 // outlives the session.
@@ -37,19 +51,11 @@ type Tensor struct {
 	Bytes int64
 }
 
-// A Port is an input or output of a model.
-type Port struct {
-	Name  string
-	Type  ElementType // 0 unless the port is a plain tensor
-	Shape []int       // -1 where dynamic; empty for a scalar and for an unknown rank alike
-	Dims  []string    // the names of dynamic dimensions, where they have any
-
-	cName *byte
-}
-
 // A Session is a loaded model. Runs may be concurrent.
 type Session struct {
-	Inputs, Outputs []Port
+	Inputs   []Port // those without a default come first
+	Outputs  []Port
+	Metadata Metadata
 
 	r         *Runtime
 	handle    uintptr
@@ -57,68 +63,103 @@ type Session struct {
 	weights   []uintptr
 }
 
-// NewSession loads a model.
-func (r *Runtime) NewSession(c Config) (*Session, error) {
-	s := &Session{r: r}
-	err := s.load(c)
-	if err == nil {
-		s.Inputs, err = s.ports(fnSessionGetInputCount, fnSessionGetInputName, fnSessionGetInputTypeInfo)
+// NewSession loads a model. Loads take turns, and ctx ends the wait for one's turn.
+func (r *Runtime) NewSession(ctx context.Context, c Config) (*Session, error) {
+	if err := r.lock(ctx); err != nil {
+		return nil, err
 	}
+	defer r.unlock()
+	defer r.malloc.trim()
+	if err := r.startEnvironmentLocked(c.Cores); err != nil {
+		return nil, err
+	}
+	s := &Session{r: r}
+	err := s.createLocked(c)
 	if err == nil {
-		s.Outputs, err = s.ports(fnSessionGetOutputCount, fnSessionGetOutputName, fnSessionGetOutputTypeInfo)
+		err = s.describe()
 	}
 	if err != nil {
 		s.Close()
-		return nil, err
+		return nil, r.blameLocked(c, err)
 	}
 	return s, nil
 }
 
-func (s *Session) load(c Config) (err error) {
-	r := s.r
-	if s.host, err = r.newAllocator(c.Host, "Cpu", 0); err != nil {
+// blameLocked tells a provider that does not start from a model that does not load.
+// Both can fail in the same call.
+func (r *Runtime) blameLocked(c Config, err error) error {
+	if errors.Is(err, ErrProvider) {
 		return err
+	}
+	for _, p := range c.Providers {
+		if cause := r.probeLocked(p.on(c.Index)); cause != nil {
+			return providerError(p.Name, cause)
+		}
+	}
+	return err
+}
+
+// createLocked makes the OrtSession. The Session must be closed, even after an error.
+func (s *Session) createLocked(c Config) (err error) {
+	r := s.r
+	if c.Host != nil {
+		if s.host, err = r.newAllocator(c.Host, "Cpu", 0); err != nil {
+			return err
+		}
 	}
 	if c.GPU != nil {
 		if s.gpu, err = r.newAllocator(c.GPU, "Cuda", c.Index); err != nil {
 			return err
 		}
 	}
-
-	r.loading.Lock()
-	defer r.loading.Unlock()
-	q := sequence{r: r}
-	if r.env == 0 {
-		q.call(fnCreateEnv, logFatal, uintptr(unsafe.Pointer(dl.CString("berth"))), uintptr(unsafe.Pointer(&r.env)))
-		q.call(fnDisableTelemetryEvents, r.env)
-	}
 	var options uintptr
-	q.call(fnCreateSessionOptions, uintptr(unsafe.Pointer(&options)))
+	if err := r.try(fnCreateSessionOptions, uintptr(unsafe.Pointer(&options))); err != nil {
+		return err
+	}
 	defer r.release(fnReleaseSessionOptions, options)
-	s.configure(&q, options, c)
+	if err := s.configureLocked(options, c); err != nil {
+		return err
+	}
 	for _, a := range []*allocator{s.host, s.gpu} {
 		if a == nil {
 			continue
 		}
-		if q.call(fnRegisterAllocator, r.env, uintptr(unsafe.Pointer(a))); q.err == nil {
-			// A session keeps the allocators that it was made with.
-			defer r.try(fnUnregisterAllocator, r.env, a.memoryInfo) //nolint:errcheck // it was just registered
+		if err := r.try(fnRegisterAllocator, r.env, uintptr(unsafe.Pointer(a))); err != nil {
+			return err
 		}
+		// A session keeps the allocators that it was made with.
+		defer r.try(fnUnregisterAllocator, r.env, a.memoryInfo) //nolint:errcheck // it was just registered
 	}
-	q.call(fnCreateSession, r.env, uintptr(unsafe.Pointer(dl.CString(c.Path))), options, uintptr(unsafe.Pointer(&s.handle)))
-	return q.err
+	if c.Model != nil {
+		return r.try(fnCreateSessionFromArray, r.env, uintptr(unsafe.Pointer(&c.Model[0])), uintptr(len(c.Model)), options,
+			uintptr(unsafe.Pointer(&s.handle)))
+	}
+	return r.try(fnCreateSession, r.env, uintptr(unsafe.Pointer(dl.CString(c.Path))), options, uintptr(unsafe.Pointer(&s.handle)))
 }
 
-func (s *Session) configure(q *sequence, options uintptr, c Config) {
+// configureLocked fills in an OrtSessionOptions.
+func (s *Session) configureLocked(options uintptr, c Config) error {
+	q := sequence{r: s.r}
 	q.call(fnSetSessionLogSeverityLevel, options, logFatal)
-	q.call(fnSetIntraOpNumThreads, options, uintptr(c.Threads))
+	q.call(fnSetSessionGraphOptimizationLevel, options, uintptr(c.Optimization))
+	if c.Threads == 0 && s.r.hasSharedThreads {
+		q.call(fnDisablePerSessionThreads, options)
+	} else {
+		q.call(fnSetIntraOpNumThreads, options, uintptr(cmp.Or(c.Threads, c.Cores, 1)))
+	}
 	q.call(fnDisableCPUMemArena, options)
 	// With memory patterns, the second run of a shape allocates unlike the first,
 	// so the first would not measure it, and a pattern is kept for every shape.
 	q.call(fnDisableMemPattern, options)
-	// Threads that spin after the last run would take the job's cores from Go.
-	for _, key := range []string{keyEnvAllocators, keyStopSpinning} {
-		q.call(fnAddSessionConfigEntry, options, uintptr(unsafe.Pointer(dl.CString(key))), uintptr(unsafe.Pointer(dl.CString("1"))))
+
+	settings := map[string]string{
+		keyEnvAllocators: "1",
+		keyStopSpinning:  "1", // threads that spin after the last run would take the job's cores from Go
+	}
+	maps.Copy(settings, c.Settings)
+	for _, key := range slices.Sorted(maps.Keys(settings)) {
+		q.call(fnAddSessionConfigEntry, options, uintptr(unsafe.Pointer(dl.CString(key))),
+			uintptr(unsafe.Pointer(dl.CString(settings[key]))))
 	}
 	for _, w := range c.Weights {
 		var value uintptr
@@ -126,71 +167,30 @@ func (s *Session) configure(q *sequence, options uintptr, c Config) {
 		s.weights = append(s.weights, value)
 		q.call(fnAddInitializer, options, uintptr(unsafe.Pointer(dl.CString(w.Name))), value)
 	}
-	if c.GPU != nil && q.err == nil {
-		var cuda uintptr
-		key, value := dl.CString("device_id"), dl.CString(strconv.Itoa(c.Index))
-		q.call(fnCreateCUDAProviderOptions, uintptr(unsafe.Pointer(&cuda)))
-		q.call(fnUpdateCUDAProviderOptions, cuda, uintptr(unsafe.Pointer(&key)), uintptr(unsafe.Pointer(&value)), 1)
-		q.call(fnSessionOptionsAppendExecutionProviderCUDAV2, options, cuda)
-		s.r.release(fnReleaseCUDAProviderOptions, cuda)
-		if q.err != nil {
-			q.err = fmt.Errorf("%w: %w", ErrCUDA, q.err)
+	if q.err != nil {
+		return q.err
+	}
+	for _, path := range c.CustomOps {
+		if err := s.r.try(fnRegisterCustomOpsLibraryV2, options, uintptr(unsafe.Pointer(dl.CString(path)))); err != nil {
+			return fmt.Errorf("the custom operators in %s do not load: %w", path, err)
 		}
 	}
+	for _, p := range c.Providers {
+		if err := s.r.appendProvider(options, p.on(c.Index)); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // newValue wraps t, which lies on a's device, without copying it.
-func (q *sequence) newValue(a *allocator, t Tensor, value *uintptr) {
+func (s *sequence) newValue(a *allocator, t Tensor, value *uintptr) {
 	shape := make([]int64, len(t.Shape))
 	for i, d := range t.Shape {
 		shape[i] = int64(d)
 	}
-	q.call(fnCreateTensorWithDataAsOrtValue, a.memoryInfo, t.Addr, uintptr(t.Bytes),
+	s.call(fnCreateTensorWithDataAsOrtValue, a.memoryInfo, t.Addr, uintptr(t.Bytes),
 		uintptr(unsafe.Pointer(unsafe.SliceData(shape))), uintptr(len(shape)), uintptr(t.Type), uintptr(unsafe.Pointer(value)))
-}
-
-func (s *Session) ports(count, name, typeInfo function) ([]Port, error) {
-	q := sequence{r: s.r}
-	var n uintptr
-	q.call(count, s.handle, uintptr(unsafe.Pointer(&n)))
-	ports := make([]Port, n)
-	for i := range n {
-		p := &ports[i]
-		var cName, info, tensor uintptr
-		q.call(name, s.handle, i, s.r.builtin, uintptr(unsafe.Pointer(&cName)))
-		p.Name = dl.GoString(cName)
-		p.cName = dl.CString(p.Name)
-		q.call(fnAllocatorFree, s.r.builtin, cName)
-
-		var kind int32
-		q.call(typeInfo, s.handle, i, uintptr(unsafe.Pointer(&info)))
-		q.call(fnGetOnnxTypeFromTypeInfo, info, uintptr(unsafe.Pointer(&kind)))
-		if kind == typeTensor {
-			q.call(fnCastTypeInfoToTensorInfo, info, uintptr(unsafe.Pointer(&tensor)))
-			q.call(fnGetTensorElementType, tensor, uintptr(unsafe.Pointer(&p.Type)))
-			p.Shape = q.shape(tensor)
-			names := make([]uintptr, len(p.Shape))
-			q.call(fnGetSymbolicDimensions, tensor, uintptr(unsafe.Pointer(unsafe.SliceData(names))), uintptr(len(names)))
-			for _, name := range names {
-				p.Dims = append(p.Dims, dl.GoString(name))
-			}
-		}
-		s.r.release(fnReleaseTypeInfo, info)
-	}
-	return ports, q.err
-}
-
-// shape reads an OrtTensorTypeAndShapeInfo's dimensions. The result is never nil.
-func (q *sequence) shape(info uintptr) []int {
-	var rank uintptr
-	q.call(fnGetDimensionsCount, info, uintptr(unsafe.Pointer(&rank)))
-	dims := make([]int64, rank)
-	q.call(fnGetDimensions, info, uintptr(unsafe.Pointer(unsafe.SliceData(dims))), rank)
-	shape := make([]int, rank)
-	for i, d := range dims {
-		shape[i] = int(d)
-	}
-	return shape
 }
 
 // Close frees the session. Every [Call] must have been closed.
@@ -201,4 +201,5 @@ func (s *Session) Close() {
 	}
 	s.r.closeAllocator(s.host)
 	s.r.closeAllocator(s.gpu)
+	s.r.malloc.trim()
 }

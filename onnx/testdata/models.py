@@ -70,6 +70,11 @@ GRAPHS = {
     "ones": """(int64[1] count) => (float total) {
         ones = ConstantOfShape<value = float[1] {1}>(count)
         total = ReduceSum<keepdims = 0>(ones) }""",
+    # Holds two such blocks at once.
+    "ones_twice": """(int64[1] count) => (float total) {
+        ones = ConstantOfShape<value = float[1] {1}>(count)
+        twos = Sum(ones, ones)
+        total = ReduceSum<keepdims = 0>(twos) }""",
     # Runs, and allocates, as often as its input says.
     "loop": """(int64 trips, float[n] x) => (float[?] y) <bool go = {1}> {
         looped = Loop(trips, go, x) <body = step (int64 i, bool c, float[?] v) => (bool d, float[?] w) {
@@ -85,10 +90,26 @@ GRAPHS = {
         c = Gemm(b, w2, b2)
         y = Softmax(c) }""",
     "big": """(float[rows, 1] x) => (float[rows, 4096] y) { y = Add(x, ramp) }""",
+    # A weight that is an input too.
+    "defaults": """(float[n] x, float[1] scale) => (float[n] y) { y = Mul(x, scale) }""",
+    "same": """(float[n] x) => (float[n] y) { y = Identity(x) }""",
+    "custom": """(float[n] x) => (float[n] y) { y = berth.test.Twice(x) }""",
+    # Frees blocks of many sizes: it holds at most 19 times its input, and allocates 54 times that.
+    "growing": "(float[n, 1024] a1) => (float[?, 1024] a10) {{ {} }}".format(
+        " ".join(f"a{i} = Concat<axis = 0>(a{i - 1}, a1)" for i in range(2, 11))
+    ),
+    # The runtime widens these weights to floats on the CPU.
+    "halves": """(float16[n, 1024] x) => (float16[n, 2048] y) { y = MatMul(x, w) }""",
+    # Weights of 32 MiB: those that the runtime repacks, those that it keeps, and those that it is lent.
+    "heavy_matrix": """(float[n, 2048] x) => (float[n, 4096] y) { y = MatMul(x, w) }""",
+    "heavy_kernel": "(float[1, 1024, 1, 1] x) => (float[1, 1024, 1, 1] x8) {{ x1 = Conv(x, w0) {} }}".format(
+        " ".join(f"x{i + 1} = Conv(x{i}, w{i})" for i in range(1, 8))
+    ),
+    "heavy_table": """(int64[n] x) => (float[n, 4096] y) { y = Gather(w, x) }""",
 }
 
 
-def weights() -> dict[str, dict[str, NDArray[np.float32]]]:
+def weights() -> dict[str, dict[str, NDArray[np.floating]]]:
     rng = np.random.default_rng(0)
 
     def random(*shape: int) -> NDArray[np.float32]:
@@ -104,6 +125,11 @@ def weights() -> dict[str, dict[str, NDArray[np.float32]]]:
             "b2": random(10),
         },
         "big": {"ramp": np.arange(4096, dtype=np.float32)},
+        "defaults": {"scale": np.array([10], dtype=np.float32)},
+        "halves": {"w": np.ones((1024, 2048), dtype=np.float16)},
+        "heavy_matrix": {"w": np.ones((2048, 4096), dtype=np.float32)},
+        "heavy_kernel": {f"w{i}": np.full((1024, 1024, 1, 1), i, dtype=np.float32) for i in range(8)},
+        "heavy_table": {"w": np.ones((2048, 4096), dtype=np.float32)},
     }
 
 
@@ -112,10 +138,14 @@ def main() -> None:
     tensors = weights()
     for name, graph in GRAPHS.items():
         model = onnx.parser.parse_model(
-            f'<ir_version: 9, opset_import: ["": 19]> {name} {graph}'
+            f'<ir_version: 9, opset_import: ["": 19, "berth.test": 1]> {name} {graph}'
         )
         for key, value in tensors.get(name, {}).items():
             model.graph.initializer.append(numpy_helper.from_array(value, key))
+        if name == "defaults":
+            model.producer_name, model.domain = "models.py", "org.example"
+            model.doc_string, model.model_version = "Scales a vector.", 7
+            onnx.helper.set_model_props(model, {"unit": "größe", "empty": ""})
         onnx.save(model, folder / f"{name}.onnx")
         if name == "table":
             onnx.save(

@@ -2,6 +2,7 @@
 // host's. All else, the binding of inputs and outputs too, is the real runtime's.
 #include <dlfcn.h>
 #include <onnxruntime_c_api.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,9 +12,10 @@ static OrtApiBase base;
 static int memory_device = -1;
 
 static OrtStatus *providers(char ***list, int *n) {
-  static char *names[] = {"CUDAExecutionProvider", "CPUExecutionProvider"};
+  static char *names[] = {"TensorrtExecutionProvider", "CUDAExecutionProvider", "XnnpackExecutionProvider",
+                          "CPUExecutionProvider"};
   *list = names;
-  *n = 2;
+  *n = 4;
   return NULL;
 }
 
@@ -49,6 +51,20 @@ static OrtStatus *append(OrtSessionOptions *s, const OrtCUDAProviderOptionsV2 *o
 
 static void release_options(OrtCUDAProviderOptionsV2 *o) { free(o); }
 
+// The other providers fail, and say what they were given.
+static OrtStatus *append_other(OrtSessionOptions *s, const char *name, const char *const *keys, const char *const *values, size_t n) {
+  char message[1000];
+  int end = sprintf(message, "%s", name);
+  for (size_t i = 0; i < n; i++) end += sprintf(message + end, " %s=%s", keys[i], values[i]);
+  return real->CreateStatus(ORT_FAIL, message);
+}
+
+static OrtStatus *create_tensorrt(OrtTensorRTProviderOptionsV2 **out) { return NULL; }
+
+static OrtStatus *update_tensorrt(OrtTensorRTProviderOptionsV2 *o, const char *const *keys, const char *const *values, size_t n) {
+  return append_other(NULL, "TensorRT", keys, values, n);
+}
+
 static const OrtApi *get_api(uint32_t version) { return &api; }
 
 const OrtApiBase *OrtGetApiBase(void) {
@@ -65,6 +81,9 @@ const OrtApiBase *OrtGetApiBase(void) {
   api.UpdateCUDAProviderOptions = update_options;
   api.SessionOptionsAppendExecutionProvider_CUDA_V2 = append;
   api.ReleaseCUDAProviderOptions = release_options;
+  api.SessionOptionsAppendExecutionProvider = append_other;
+  api.CreateTensorRTProviderOptions = create_tensorrt;
+  api.UpdateTensorRTProviderOptions = update_tensorrt;
   api.Run = NULL; // it would bring outputs to the host
   return &base;
 }

@@ -15,6 +15,7 @@ var tiers = [][]string{
 	{"internal/queue/run", "internal/memory/load", "internal/memory/replay", "internal/doctor"},
 	{"shard", "internal/queue"},
 	{"tensorfile", "onnx", "dlpack", "berthtest", "berthprom", "berthprof"},
+	{"modelcache"},
 	{".", "allot", "ckpt", "internal/memory/trace"},
 	{"internal/queue/ledger", "internal/format", "internal/ort"},
 	{"internal/queue/settings"},
