@@ -211,7 +211,7 @@ func (h *holder) hold(ctx context.Context) {
 		}
 		h.recordOrphans(tops)
 		h.sample()
-		nextLook = began.Add(max(claimLook, sampleShare*time.Since(began)))
+		nextLook = began.Add(max(claimLook, restAfter(time.Since(began), false)))
 	}
 }
 
