@@ -14,3 +14,5 @@ require (
 )
 
 replace github.com/berth/berth => ../
+
+tool github.com/berth/berth/bench/schedule

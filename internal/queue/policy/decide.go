@@ -14,7 +14,6 @@ func Decide(s *State) Plan {
 		line:         s.lineUp(plan.Decisions),
 		reservations: make([]reservation, len(s.Devices)),
 	}
-	for _, c := range p.line { if !c.follows { p.crowd += float64(1+c.likeJobs) } }
 	p.byUrgency = slices.Clone(p.line)
 	slices.SortStableFunc(p.byUrgency, func(a, b *candidate) int { return cmp.Compare(b.urgency, a.urgency) })
 
@@ -40,7 +39,6 @@ const maxLikeJobs = 64
 type planner struct {
 	*machine
 	holders   []Holder
-	crowd float64
 	line      []*candidate // first in line first
 	byUrgency []*candidate // the same, most urgent first
 

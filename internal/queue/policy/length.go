@@ -14,6 +14,16 @@ import (
 // History is how many of a command's latest runs [Learn] looks at.
 const History = 100
 
+const (
+	unknownLength = 3600 // seconds that a command never seen is expected to take
+	priorRuns     = 0.5  // how many runs that expectation counts for
+	ageFactor     = 1.5  // a running job is expected to go on for this many times its age
+
+	// People declare more time than they need. A job is expected to take this part of its limit.
+	leastOfLimit = 0.3
+	mostOfLimit  = 0.5
+)
+
 // A Run is an ended attempt of the same command: the same user, folder and script.
 type Run struct {
 	Took     time.Duration
@@ -24,7 +34,6 @@ type Run struct {
 // An Estimate is what earlier runs say about the next. The zero value says nothing.
 type Estimate struct {
 	Mean time.Duration `json:"mean"`
-	Long time.Duration `json:"long"`
 	Runs int           `json:"runs"`
 }
 
@@ -37,13 +46,11 @@ func Learn(runs []Run) Estimate {
 	if len(runs) == 0 {
 		return Estimate{}
 	}
-	var sum, weights, squares float64
+	var sum float64
 	for _, r := range runs {
-		sum = sum*T.Recency + float64(max(r.Took, 0))
-		weights = weights*T.Recency + 1
-		squares = squares*T.Recency + float64(r.Took)*float64(r.Took)
+		sum += float64(max(r.Took, 0))
 	}
-	return Estimate{Mean: time.Duration(sum / weights), Long: time.Duration(squares/max(sum,1)), Runs: len(runs)}
+	return Estimate{Mean: time.Duration(sum / float64(len(runs))), Runs: len(runs)}
 }
 
 // prefer returns the runs that are wanted, or all of them if none is.
@@ -68,9 +75,9 @@ func (l Length) Known() bool { return l.Limit > 0 || l.Estimate.Runs > 0 }
 // mean is drawn toward that of a command never seen.
 func (l Length) guess() float64 {
 	runs := float64(l.Estimate.Runs)
-	mean := (runs*l.Estimate.Mean.Seconds() + T.PriorRuns*T.Unknown) / (runs + T.PriorRuns)
+	mean := (runs*l.Estimate.Mean.Seconds() + priorRuns*unknownLength) / (runs + priorRuns)
 	if l.Limit > 0 {
-		return max(min(mean, l.Limit.Seconds()*T.LimitHigh), l.Limit.Seconds()*T.LimitLow)
+		return max(min(mean, l.Limit.Seconds()*mostOfLimit), l.Limit.Seconds()*leastOfLimit)
 	}
 	return mean
 }
@@ -78,7 +85,7 @@ func (l Length) guess() float64 {
 // remaining returns how many more seconds a job that has run for ran is expected to take.
 func (l Length) remaining(ran time.Duration) float64 {
 	age := ran.Seconds()
-	left := max(l.guess()-age, 0) + T.AgeFactor*age/(1+T.AgeFactor*age/T.Cap)
+	left := max(l.guess()-age, 0) + ageFactor*age
 	if l.Limit > 0 {
 		return min(left, max(l.Limit.Seconds()-age, 0))
 	}
@@ -89,11 +96,7 @@ func (l Length) remaining(ran time.Duration) float64 {
 // the next seconds.
 func (l Length) overrun(seconds float64) float64 {
 	mean := l.guess()
-	work := float64(l.Estimate.Runs)*l.Estimate.Mean.Seconds()
-	prior := T.PriorRuns*T.Unknown
-	long := (work*l.Estimate.Long.Seconds() + prior*T.PriorLong)/(work+prior)
-	long = mean + T.UseLong*long
-	beyond := func(t float64) float64 { return mean * pow(long/(long+t*T.TailScale), T.Tail) }
+	beyond := func(t float64) float64 { return mean * mean / (mean + t) }
 	if l.Limit > 0 {
 		return max(0, beyond(seconds)-beyond(l.Limit.Seconds()))
 	}

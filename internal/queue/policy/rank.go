@@ -9,6 +9,7 @@ package policy
 
 import (
 	"cmp"
+	"math"
 	"slices"
 	"time"
 )
@@ -16,6 +17,19 @@ import (
 // sweepSize is the number of like jobs at which their wait counts half. The jobs of
 // a long sweep mostly wait for each other, which is no reason to hold other users up.
 const sweepSize = 32
+
+const (
+	heldTime     = 3600  // seconds of use that a device counts for while it is held
+	basePatience = 20000 // seconds of waiting that double a job's urgency
+	agePower     = 2.5   // how steeply urgency grows from there
+	sharePower   = 0.6   // how much a user's share counts in a rank, beside a job's length
+	sizePower    = 0.7   // and how much the job's size does
+
+	// Below these, a smaller figure gains a job little.
+	leastShare  = 0.02
+	leastLength = 600 // seconds
+	leastSize   = 0.01
+)
 
 // A candidate is a waiter with what the policy has worked out about it.
 type candidate struct {
@@ -58,7 +72,7 @@ func (s *State) shares() map[int]float64 {
 		}
 		for _, c := range h.Claims {
 			if !c.Indirect {
-				use[h.User] += T.HeldTime * fraction(c.Bytes, s.Devices[c.Device].Total)
+				use[h.User] += heldTime * fraction(c.Bytes, s.Devices[c.Device].Total)
 			}
 		}
 	}
@@ -91,13 +105,13 @@ func (s *State) lineUp(decisions []Decision) []*candidate {
 	shares := s.shares()
 	last := make(map[uint64]*candidate, len(classSize))
 	for _, c := range line {
-		share := shares[c.User] + T.ShareFloor
+		share := shares[c.User] + leastShare
 		size := s.size(c.Waiter)
 		c.likeJobs = classSize[c.Class] - 1
 		waited := c.Waited.Seconds() / (1 + float64(c.likeJobs)/sweepSize)
-		patience := T.Patience * float64(s.maxWait()) / float64(DefaultMaxWait)
-		c.urgency = (1 + pow(waited/patience, T.AgePower)*pow(float64(c.Count), T.Wide)) / pow(share, T.UrgentShare)
-		c.rank = 1 / (pow(share, T.SharePower) * (c.guess + T.TimeFloor) * pow(size+0.01, T.SizePower))
+		patience := basePatience * float64(s.maxWait()) / float64(DefaultMaxWait)
+		c.urgency = (1 + math.Pow(waited/patience, agePower)*math.Sqrt(float64(c.Count))) / math.Pow(share, sharePower/2)
+		c.rank = 1 / (math.Pow(share, sharePower) * (c.guess + leastLength) * math.Pow(size+leastSize, sizePower))
 		if before := last[c.Class]; before != nil && !c.InOrder {
 			c.follows = true
 			c.rank = min(c.rank, before.rank)

@@ -13,6 +13,7 @@ package policy
 
 import (
 	"cmp"
+	"math"
 	"slices"
 )
 
@@ -78,9 +79,9 @@ func (p *planner) reserveSoonest(c *candidate) {
 	// The last of several uncertain ends comes later than the latest of their means.
 	var starts float64
 	for _, o := range options {
-		starts += pow(o.seconds, T.Norm)
+		starts += o.seconds * o.seconds * o.seconds
 	}
-	starts = pow(starts, 1/T.Norm)
+	starts = math.Cbrt(starts)
 	if c.HostBytes > 0 && p.host >= 0 {
 		seconds, spare := p.whenFits(hostPart(c.Waiter), p.host)
 		starts = max(starts, seconds)
@@ -109,7 +110,7 @@ func (p *planner) mayUse(c *candidate, need *Waiter, i int) bool {
 	case c.User == r.owner.User && c.Priority != r.owner.Priority:
 		return c.Priority > r.owner.Priority || (c.Length.Known() && c.guess <= r.starts)
 	}
-	harm := c.Length.overrun(r.starts) * (r.owner.urgency*T.Base + T.Crowd*p.crowd)
-	good := (r.starts + T.OwnLength*r.owner.guess + T.Slack) * c.urgency
+	harm := c.Length.overrun(r.starts) * r.owner.urgency
+	good := (r.starts + r.owner.guess) * c.urgency
 	return harm <= good
 }

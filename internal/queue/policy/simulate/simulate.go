@@ -17,7 +17,7 @@ import (
 
 // lookEvery is how often the policy is asked while nothing arrives or ends. Real waiters
 // look more often, but its answer changes only slowly with time alone.
-var LookEvery = 10 * time.Minute
+const lookEvery = 10 * time.Minute
 
 // A Machine has GPUs of one size.
 type Machine struct {
@@ -65,7 +65,7 @@ func Play(m Machine, jobs []Job) ([]Start, error) {
 			next = min(next, r.ends)
 		}
 		if s.anyFits() {
-			next = min(next, s.now+LookEvery)
+			next = min(next, s.now+lookEvery)
 		}
 		s.advance(next)
 		for len(arrivals) > 0 && jobs[arrivals[0]].Submit <= s.now {
