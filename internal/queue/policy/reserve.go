@@ -39,7 +39,8 @@ func (p *planner) reserveAll(c *candidate) {
 
 // keepMemoryOf reserves device i, and those that share its memory, unless they are reserved.
 func (p *planner) keepMemoryOf(i int, r reservation) {
-	shared := p.devices[i].inHostMemory() && !(r.owner.Whole && p.devices[i].Unified)
+	wholeGPU := r.owner.Whole && p.devices[i].Unified
+	shared := p.devices[i].inHostMemory() && !wholeGPU
 	for j := range p.devices {
 		same := j == i || (shared && p.devices[j].inHostMemory())
 		if same && p.reservations[j].owner == nil {
