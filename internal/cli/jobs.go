@@ -117,7 +117,8 @@ func completeIDs(cmd *cobra.Command, args []string, typed string) ([]cobra.Compl
 	var ids []cobra.Completion
 	needsUnfinished := slices.Contains([]string{"cancel", "hold", "release"}, cmd.Name())
 	for _, j := range knownJobs() {
-		if len(ids) < most && strings.HasPrefix(j.ID, typed) && !slices.Contains(args, j.ID) && !(j.Over && needsUnfinished) {
+		suits := !j.Over || !needsUnfinished
+		if len(ids) < most && suits && strings.HasPrefix(j.ID, typed) && !slices.Contains(args, j.ID) {
 			ids = append(ids, cobra.CompletionWithDesc(text.Safe(j.ID), text.Safe(j.Name)))
 		}
 	}

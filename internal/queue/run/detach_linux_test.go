@@ -91,9 +91,7 @@ func TestLostIDs(t *testing.T) {
 func TestAKilledSupervisor(t *testing.T) {
 	m := newMachine(t, "")
 	id := m.sh("berth run --detach --name a -- sh -c '%s; echo done'", until("go")).exits(0).word()
-	supervisor := m.await("a", ledger.Running).Owner.PID
-	check(t, syscall.Kill(supervisor, syscall.SIGKILL))
-	testenv.Eventually(t, "the supervisor to die", func() bool { return !alive(supervisor) })
+	kill(t, m.await("a", ledger.Running).Owner.PID)
 	wait := m.sh("berth wait %s; echo status $?; berth logs %[1]s", id)
 	m.touch("go")
 	wait.exits(0).says("is lost").says("status 125").says("done\n")

@@ -268,7 +268,7 @@ func TestWaitingJobsAreRecords(t *testing.T) {
 	if len(helpers) != 1 {
 		t.Fatalf("%d processes wait; want the dispatcher alone", len(helpers))
 	}
-	check(t, syscall.Kill(helpers[0], syscall.SIGKILL))
+	kill(t, helpers[0])
 	gate.send().exits(0) // which starts another
 	testenv.Eventually(t, "the jobs to run", func() bool { return m.read("ran") == "1 2 3" })
 }

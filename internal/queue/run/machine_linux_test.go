@@ -244,6 +244,16 @@ func alive(pid int) bool {
 	return ok && !info.Zombie
 }
 
+// kill returns once a process has let go of its locks, which the last of its threads does.
+func kill(t *testing.T, pid int) {
+	t.Helper()
+	check(t, syscall.Kill(pid, syscall.SIGKILL))
+	testenv.Eventually(t, "a killed process to end", func() bool {
+		threads, _ := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
+		return !alive(pid) && len(threads) <= 1
+	})
+}
+
 // killSession ends a session that a test started, whose processes share one group.
 func killSession(leader int) { _ = syscall.Kill(-leader, syscall.SIGKILL) }
 

@@ -69,15 +69,6 @@ func (r *runner) countRAMAsMem() {
 	r.claim = claim{bytes: *r.Mem}
 }
 
-// apply does all that may block before the command starts, until ctx ends.
-func (r *runner) apply(ctx context.Context) (grant, error) {
-	c, err := r.chooseDevices()
-	if err != nil {
-		return grant{}, err
-	}
-	return r.acquire(ctx, c, r.request(c), func() {})
-}
-
 // request returns what this process asks of the ledger.
 func (r *runner) request(c choice) ledger.Request {
 	ask := r.newRequest(c).forLedger(ledger.Devices(c.devices...), r.claim)

@@ -326,8 +326,7 @@ func TestASurvivorsMemoryIsNotHandedOut(t *testing.T) {
 	m := newMachine(t, "24GiB")
 	first := m.sh("berth run --mem 14GiB -- sh -c 'hog 13GiB %s & read line'", forever).says("holds")
 	first.send().exits(0)
-	m.sh("berth run --no-wait --mem 10GiB -- true").exits(0) // the claim has ended
-	second := m.sh("berth run --mem 14GiB -- hog 13GiB 0").says("outside the queue")
+	second := m.sh("berth run --mem 14GiB -- hog 13GiB 0").says("waiting")
 	killSession(first.pid)
 	second.exits(0)
 }

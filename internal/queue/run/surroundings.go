@@ -58,11 +58,11 @@ func (s *surroundings) run(stop <-chan struct{}) {
 		}
 		s.look()
 		for _, stray := range s.lease.Strays(otherGPUs()) {
-			if stray.Used > 0 && !told[stray.Device.UUID] {
-				told[stray.Device.UUID] = true
+			if stray.Used > 0 && !told[stray.UUID] {
+				told[stray.UUID] = true
 				s.warn(fmt.Sprintf("warning: the job uses %s on %s, a GPU that it was not given; "+
 					"it must leave CUDA_VISIBLE_DEVICES as berth set it, and can choose with --devices",
-					size.Format(stray.Used), stray.Device.Name))
+					size.Format(stray.Used), stray.Name))
 			}
 		}
 	}

@@ -90,7 +90,7 @@ func (w *watch) add(at time.Duration, samples []ledger.Sample) *ledger.OverClaim
 	for _, s := range samples[:w.devices] {
 		w.unknown = w.unknown || s.Used < 0
 		if s.Used > max(most, w.settler.Peak) {
-			w.peakDevice = s.Device.Name
+			w.peakDevice = s.Name
 		}
 		most = max(most, s.Used)
 		if w.claim > 0 && !s.Whole {
@@ -117,7 +117,7 @@ func (w *watch) add(at time.Duration, samples []ledger.Sample) *ledger.OverClaim
 func (w *watch) passClaim(s ledger.Sample, ofMem bool) *ledger.OverClaimError {
 	outcome := "it or another job may run short of memory"
 	if w.enforce {
-		err := w.lease.Grow(s.Device.UUID, s.Used)
+		err := w.lease.Grow(s.UUID, s.Used)
 		if over, must := errors.AsType[*ledger.OverClaimError](err); must {
 			return over
 		}
@@ -126,12 +126,12 @@ func (w *watch) passClaim(s ledger.Sample, ofMem bool) *ledger.OverClaimError {
 		}
 		outcome = "the claim grows while there is room that is promised to nobody"
 	}
-	if w.passed[s.Device.UUID] {
+	if w.passed[s.UUID] {
 		return nil
 	}
-	w.passed[s.Device.UUID] = true
+	w.passed[s.UUID] = true
 	message := fmt.Sprintf("the job uses %s on %s, %s more than its claim of %s; %s",
-		size.Format(s.Used), s.Device.Name, size.Format(s.Used-s.Claim), size.Format(s.Claim), outcome)
+		size.Format(s.Used), s.Name, size.Format(s.Used-s.Claim), size.Format(s.Claim), outcome)
 	if w.auto && w.enforce && ofMem {
 		w.say(message)
 	} else {
