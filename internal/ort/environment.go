@@ -74,10 +74,14 @@ func (r *Runtime) CheckCUDA() error {
 	if err := r.startEnvironmentLocked(1); err != nil {
 		return err
 	}
+	// The provider's library parses its options. Adding it to a session would allocate.
+	q := sequence{r: r}
 	var options uintptr
-	if err := r.try(fnCreateSessionOptions, uintptr(unsafe.Pointer(&options))); err != nil {
-		return err
+	q.call(fnCreateCUDAProviderOptions, uintptr(unsafe.Pointer(&options)))
+	defer r.release(fnReleaseCUDAProviderOptions, options)
+	q.call(fnUpdateCUDAProviderOptions, options, 0, 0, 0)
+	if q.err != nil {
+		return r.providerError(CUDA, q.err)
 	}
-	defer r.release(fnReleaseSessionOptions, options)
-	return r.appendProvider(options, Provider{Name: CUDA})
+	return nil
 }

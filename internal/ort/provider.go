@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"maps"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -108,11 +109,19 @@ func (r *Runtime) appendProvider(options uintptr, p Provider) error {
 			uintptr(keyArray), uintptr(valueArray), uintptr(len(keys)))
 	}
 	if q.err != nil {
-		return providerError(p.Name, q.err)
+		return r.providerError(p.Name, q.err)
 	}
 	return nil
 }
 
-func providerError(name string, cause error) error {
+// providerError prefers the loader's message, which names a missing library. Some releases
+// of the runtime only log that.
+func (r *Runtime) providerError(name string, cause error) error {
+	if strings.Contains(cause.Error(), "Failed to load") {
+		library := filepath.Join(filepath.Dir(r.Path), "libonnxruntime_providers_"+strings.ToLower(name)+".so")
+		if _, err := dl.Open(library); err != nil {
+			cause = err
+		}
+	}
 	return errtext.Newf(ErrProvider, "ONNX Runtime cannot start %s: %w", name, cause)
 }

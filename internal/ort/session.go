@@ -93,7 +93,7 @@ func (r *Runtime) blameLocked(c Config, err error) error {
 	}
 	for _, p := range c.Providers {
 		if cause := r.probeLocked(p.on(c.Index)); cause != nil {
-			return providerError(p.Name, cause)
+			return r.providerError(p.Name, cause)
 		}
 	}
 	return err
