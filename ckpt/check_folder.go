@@ -217,8 +217,8 @@ func checkPretrained(dir string, l listing) *flaw {
 		return missing("adapter_model.safetensors")
 	}
 	for _, e := range l.entries {
-		index := shardCount.ReplaceAllString(e.name, "") + ".index.json"
-		if l.signs.has(trainerState) && shardCount.MatchString(e.name) && !l.has(index) && isPretrainedIndex(index) {
+		index := shardCount().ReplaceAllString(e.name, "") + ".index.json"
+		if l.signs.has(trainerState) && shardCount().MatchString(e.name) && !l.has(index) && isPretrainedIndex(index) {
 			return missing(index)
 		}
 		if !strings.HasSuffix(e.name, ".index.json") {

@@ -223,7 +223,7 @@ func (k *collector) newFolderCandidate(f *folder, l layout) *candidate {
 	if c.flaw == nil && !f.signs.has(deepSpeedLatest|megatronLatest) {
 		c.flaw = checkTracker(f.path, l)
 	}
-	if temporaryName.MatchString(c.name) && f.path != k.root {
+	if temporaryName().MatchString(c.name) && f.path != k.root {
 		c.flaw = incomplete("it still has its temporary name")
 	}
 	if c.time == 0 {

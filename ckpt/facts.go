@@ -26,7 +26,7 @@ type facts struct {
 // isCheckpoint reports whether a file that no pattern names is one to resume from.
 func (f facts) isCheckpoint(name string) bool {
 	isTrainingState := (f.hasWeights && f.hasOptimizer) || (f.hasModel && f.hasProgress)
-	isCountedModel := f.hasModel && mayBeWeights(name) && countedName.MatchString(stem(name))
+	isCountedModel := f.hasModel && mayBeWeights(name) && countedName().MatchString(stem(name))
 	if isOptimizerName(name) && !f.hasModel {
 		return false
 	}

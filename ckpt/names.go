@@ -2,9 +2,10 @@ package ckpt
 
 import (
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/berth/berth/internal/text"
 )
 
 // Scripts that save with plain torch.save follow no layout, only habits of
@@ -120,11 +121,11 @@ func isCheckpointName(name string) bool {
 
 var (
 	// The plurals are left out: lr0.1_epochs_10 is a run, not a step.
-	stepName = regexp.MustCompile(`(?i)(^|[^a-z])(step|globalstep|iter|iteration|epoch|ep|checkpoint|ckpt)[=_\-:. ]?\d`)
+	stepName = text.Pattern(`(?i)(^|[^a-z])(step|globalstep|iter|iteration|epoch|ep|checkpoint|ckpt)[=_\-:. ]?\d`)
 	// resnet_200 and 200, but not resnet50.
-	countedName = regexp.MustCompile(`(^|[=_-])\d+$`)
+	countedName = text.Pattern(`(^|[=_-])\d+$`)
 	// What writers call a folder until they rename it.
-	temporaryName = regexp.MustCompile(`^tmp[-_](checkpoint|step)|[._-](tmp|temp|partial|incomplete)$|\.orbax-checkpoint-tmp`)
+	temporaryName = text.Pattern(`^tmp[-_](checkpoint|step)|[._-](tmp|temp|partial|incomplete)$|\.orbax-checkpoint-tmp`)
 )
 
 // isSoftware reports whether a folder belongs to Git or to Python's packages, whose
@@ -133,7 +134,7 @@ func isSoftware(name string) bool { return name == ".git" || name == "site-packa
 
 // isStepName reports whether a folder is named after one step of training.
 func isStepName(name string) bool {
-	return strings.ContainsAny(name, "0123456789") && stepName.MatchString(name)
+	return strings.ContainsAny(name, "0123456789") && stepName().MatchString(name)
 }
 
 // isTrainerName reports whether a folder is named as Trainer names its checkpoints.

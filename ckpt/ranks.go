@@ -3,10 +3,11 @@ package ckpt
 import (
 	"fmt"
 	"maps"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/berth/berth/internal/text"
 )
 
 // Each rank of a distributed job writes files of its own, and a large model is cut
@@ -15,14 +16,14 @@ import (
 
 var (
 	// In Megatron's mp_rank_00_001 the second number is the pipeline's rank.
-	rankNumber = regexp.MustCompile(`(?:rank[_-]?|^rng_state_|^random_states_)(\d{1,6})(?:_(\d{3})\b)?`)
-	rankTotal  = regexp.MustCompile(`world_size_(\d{1,6})|rank\d+-of-(\d{1,6})`)
-	shardCount = regexp.MustCompile(`-(\d{5})-of-(\d{5})`)
+	rankNumber = text.Pattern(`(?:rank[_-]?|^rng_state_|^random_states_)(\d{1,6})(?:_(\d{3})\b)?`)
+	rankTotal  = text.Pattern(`world_size_(\d{1,6})|rank\d+-of-(\d{1,6})`)
+	shardCount = text.Pattern(`-(\d{5})-of-(\d{5})`)
 )
 
 // hasRank reports whether a name has the number of a process in it, and not of a LoRA's rank.
 func hasRank(name string) bool {
-	return strings.Contains(name, "rank") && rankNumber.MatchString(name) && !strings.Contains(name, "lora_rank")
+	return strings.Contains(name, "rank") && rankNumber().MatchString(name) && !strings.Contains(name, "lora_rank")
 }
 
 // A numbering is the names that differ in one number.
@@ -46,13 +47,13 @@ func checkNumbering(names []string) *flaw {
 		all[key].numbers = append(all[key].numbers, int(value(name[start:end])))
 	}
 	for _, name := range names {
-		if at := shardCount.FindStringSubmatchIndex(name); at != nil {
+		if at := shardCount().FindStringSubmatchIndex(name); at != nil {
 			add(name, at[2], at[3], 1, int(value(name[at[4]:at[5]])))
 		}
 		if strings.Contains(name, "lora_rank") {
 			continue
 		}
-		for _, at := range rankNumber.FindAllStringSubmatchIndex(name, -1) {
+		for _, at := range rankNumber().FindAllStringSubmatchIndex(name, -1) {
 			add(name, at[2], at[3], 0, totalRanks(name))
 			if at[4] >= 0 {
 				add(name, at[4], at[5], 0, 0)
@@ -68,7 +69,7 @@ func checkNumbering(names []string) *flaw {
 }
 
 func totalRanks(name string) int {
-	match := rankTotal.FindStringSubmatch(name)
+	match := rankTotal().FindStringSubmatch(name)
 	if match == nil {
 		return 0
 	}

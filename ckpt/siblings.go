@@ -154,10 +154,10 @@ func generalPath(path, checkpoint string) string {
 	case filepath.Base(dir) == "d", strings.Contains(dir, "ocdbt.process_"), filepath.Base(dir) == "array_metadatas":
 		dir = shape(dir) // Orbax names its data by hashes, and by process
 		name = "chunks"
-	case rankTotal.MatchString(name):
+	case rankTotal().MatchString(name):
 		name = shape(name)
 	default:
-		name = strings.TrimSuffix(shardCount.ReplaceAllString(name, ""), ".index.json")
+		name = strings.TrimSuffix(shardCount().ReplaceAllString(name, ""), ".index.json")
 		name = strings.Replace(name, "pytorch_model.bin", "model.safetensors", 1)
 	}
 	path = dir + name

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -110,7 +109,7 @@ func unknownLayoutError(root, resolvedRoot string, paths []string) error {
 // name if it has a step in it, and else the nearest folder that has a number.
 func patternFor(root, path string) string {
 	name := filepath.Base(path)
-	isPart := hasRank(name) || shardCount.MatchString(name) || strings.Contains(name, "shard")
+	isPart := hasRank(name) || shardCount().MatchString(name) || strings.Contains(name, "shard")
 	for dir := filepath.Dir(path); isBelow(dir, root); dir = filepath.Dir(dir) {
 		folder := filepath.Base(dir)
 		hasOwnCount := !isPart && parseProgress(stem(name)).unit() != unknown && !isStepName(folder)
@@ -127,16 +126,16 @@ func patternFor(root, path string) string {
 func isBelow(dir, root string) bool { return dir != root && dir != filepath.Dir(dir) }
 
 var (
-	numberInName = regexp.MustCompile(`\d+(\.\d+)?`)
-	globSyntax   = regexp.MustCompile(`[*?[\\]`)
+	numberInName = text.Pattern(`\d+(\.\d+)?`)
+	globSyntax   = text.Pattern(`[*?[\\]`)
 )
 
-func escapeGlob(name string) string { return globSyntax.ReplaceAllString(name, `\$0`) }
+func escapeGlob(name string) string { return globSyntax().ReplaceAllString(name, `\$0`) }
 
 // globOf returns a pattern for the names that differ from name in their numbers.
 func globOf(name string) string {
 	if isNumber(name) {
 		return "[0-9]*"
 	}
-	return numberInName.ReplaceAllString(escapeGlob(name), "*")
+	return numberInName().ReplaceAllString(escapeGlob(name), "*")
 }

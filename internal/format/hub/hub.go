@@ -13,10 +13,10 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"syscall"
 
+	"github.com/berth/berth/internal/text"
 	"github.com/berth/berth/internal/text/errtext"
 	"github.com/berth/berth/internal/text/textfile"
 )
@@ -33,12 +33,12 @@ type Repo struct {
 	Folder   string // it may not exist
 }
 
-var idPattern = regexp.MustCompile(`^((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?:@(\w[\w./+-]{0,255}))?$`)
+var idPattern = text.Pattern(`^((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?:@(\w[\w./+-]{0,255}))?$`)
 
 // ByID returns the repository that a name such as org/name or org/name@revision stands
 // for, in the cache that huggingface_hub would use.
 func ByID(name string) (Repo, bool) {
-	match := idPattern.FindStringSubmatch(name)
+	match := idPattern().FindStringSubmatch(name)
 	if match == nil || strings.Contains(name, "..") || strings.Contains(match[1], "--") {
 		return Repo{}, false
 	}

@@ -4,9 +4,10 @@ package sweep
 
 import (
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/berth/berth/internal/text"
 )
 
 // The limits of one sweep.
@@ -31,8 +32,8 @@ type parameter struct {
 func (p parameter) placeholder() string { return "{" + p.name + "}" }
 
 var (
-	validName      = regexp.MustCompile(`^[\pL_][\pL\pN_.-]*$`)
-	anyPlaceholder = regexp.MustCompile(`(?:^|[^$])(\{[\pL_][\pL\pN_.-]*\})`)
+	validName      = text.Pattern(`^[\pL_][\pL\pN_.-]*$`)
+	anyPlaceholder = text.Pattern(`(?:^|[^$])(\{[\pL_][\pL\pN_.-]*\})`)
 )
 
 // Expand returns a job for each command and each combination of params, such as
@@ -91,7 +92,7 @@ func parse(param string) (parameter, error) {
 	name, list, hasValues := strings.Cut(param, "=")
 	p := parameter{name: strings.TrimSpace(name), values: split(list)}
 	switch {
-	case !hasValues || !validName.MatchString(p.name):
+	case !hasValues || !validName().MatchString(p.name):
 		return p, fmt.Errorf("--param %.60q must be a name, = and values, as in --param lr=1e-3,1e-4", param)
 	case slices.Contains(p.values, ""):
 		return p, fmt.Errorf("--param %s has an empty value; look for a stray comma, or a space after one and no quotes", p.name)
@@ -164,7 +165,7 @@ func checkUse(p parameter, all []parameter, commands [][]string, name string) er
 // strayPlaceholder returns something that looks like a placeholder and is none of the parameters', or "".
 func strayPlaceholder(parameters []parameter, commands [][]string) string {
 	for _, command := range commands {
-		for _, match := range anyPlaceholder.FindAllStringSubmatch(strings.Join(command, " "), -1) {
+		for _, match := range anyPlaceholder().FindAllStringSubmatch(strings.Join(command, " "), -1) {
 			if !slices.ContainsFunc(parameters, func(p parameter) bool { return p.placeholder() == match[1] }) {
 				return match[1]
 			}
