@@ -3,3 +3,5 @@
 package child
 
 func adoptOrphans() {}
+
+func isChildless() bool { return false }

@@ -234,6 +234,9 @@ func (p *Process) sentToGroup(sig syscall.Signal, patience time.Duration) bool {
 // Call it after [Process.Wait]. Helpers that end with their parent get a moment to do so.
 func (p *Process) Leftovers() []proc.Info {
 	const moment = 100 * time.Millisecond
+	if isChildless() { // the orphans of the command would have been adopted
+		return nil
+	}
 	f := Target{Owner: proc.Self(), Child: p.ID}.family()
 	for deadline := time.Now().Add(moment); len(f.others()) > 0 && time.Now().Before(deadline); f.update() {
 		time.Sleep(moment / 20)

@@ -9,7 +9,7 @@ import (
 	"bytes"
 	"crypto/sha256"
 	"encoding/hex"
-	"encoding/json"
+	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -17,28 +17,26 @@ import (
 )
 
 const (
-	historyVersion = 1
-	maxHistory     = 128 << 10 // bytes; a file that passes this loses its older half
-	maxRunArgs     = 2 << 10   // bytes of arguments that a run keeps
+	maxHistory = 128 << 10 // bytes; a file that passes this loses its older half
+	maxRunArgs = 2 << 10   // bytes of arguments that a run keeps
 )
 
 // A Run is one attempt as the history knows it.
 type Run struct {
-	Version int           `json:"version"`
-	ID      string        `json:"id"`
-	Attempt int           `json:"attempt"`
-	Args    []string      `json:"args"` // see [RunArgs]
-	Group   string        `json:"group,omitempty"`
-	Sweep   string        `json:"sweep,omitempty"`   // the same for jobs that were submitted together
-	Running bool          `json:"running,omitempty"` // it had not ended, but its peak had settled
-	Took    time.Duration `json:"took,omitempty"`
-	Claim   int64         `json:"claim,omitempty"`
-	Whole   bool          `json:"whole,omitempty"`
-	Host    bool          `json:"host,omitempty"` // it ran in host memory
-	Peak    int64         `json:"peak,omitempty"`
-	PeakAt  time.Duration `json:"peak_at,omitempty"`
-	Need    int64         `json:"need,omitempty"`
-	Cause   Cause         `json:"cause,omitempty"`
+	ID      string
+	Attempt int
+	Args    []string // see [RunArgs]
+	Group   string
+	Sweep   string // the same for jobs that were submitted together
+	Running bool   // it had not ended, but its peak had settled
+	Took    time.Duration
+	Claim   int64
+	Whole   bool
+	Host    bool // it ran in host memory
+	Peak    int64
+	PeakAt  time.Duration
+	Need    int64
+	Cause   Cause
 }
 
 // RunArgs returns a command as the history keeps it: valid UTF-8, and with a digest in
@@ -74,14 +72,15 @@ func (s Store) LatestRuns(commandKey string, n int) []Run {
 		id     string
 		number int
 	}
-	seen := map[attempt]bool{} // an attempt's end takes the place of its settled peak
-	var runs []Run
-	for _, line := range slices.Backward(bytes.Split(data, []byte("\n"))) {
-		var run Run
+	lines := bytes.SplitAfter(data, []byte("\n"))
+	runs := make([]Run, 0, min(n, len(lines)))
+	seen := make(map[attempt]bool, cap(runs)) // an attempt's end takes the place of its settled peak
+	for _, line := range slices.Backward(lines) {
 		if len(runs) == n {
 			break
 		}
-		if json.Unmarshal(line, &run) == nil && !seen[attempt{run.ID, run.Attempt}] {
+		run, whole := readRun(line)
+		if whole && !seen[attempt{run.ID, run.Attempt}] {
 			seen[attempt{run.ID, run.Attempt}] = true
 			runs = append(runs, run)
 		}
@@ -101,19 +100,14 @@ func (s Store) HistorySize(commandKey string) int64 {
 
 // Remember adds a run to the history of a command.
 func (s Store) Remember(commandKey string, run Run) error {
-	run.Version = historyVersion
 	run.Args = RunArgs(run.Args)
-	line, err := json.Marshal(run)
-	if err != nil {
-		return err
-	}
 	path := s.path(historyFolder, commandKey)
 	file, err := createPrivate(path, os.O_WRONLY|os.O_APPEND)
 	if err != nil {
 		return err
 	}
 	defer file.Close()
-	if _, err := file.Write(append(line, '\n')); err != nil {
+	if _, err := file.Write(appendRun(nil, run)); err != nil {
 		return err
 	}
 	info, err := file.Stat()
@@ -129,5 +123,9 @@ func dropOlderHalf(path string) error {
 		return err
 	}
 	_, newer, _ := bytes.Cut(data[len(data)/2:], []byte("\n"))
-	return os.WriteFile(path, newer, 0o600)
+	shorter := fmt.Sprintf("%s.%d", path, os.Getpid()) // so that no reader finds it empty
+	if err := os.WriteFile(shorter, newer, 0o600); err != nil {
+		return err
+	}
+	return os.Rename(shorter, path)
 }

@@ -5,6 +5,7 @@ package jobs
 //	CRC  2  S  submission  count  job...  revision     jobs are accepted, all or none
 //	CRC  2  R  id  number  author  revision            one job has changed
 //	CRC  2  E  settings  count  variable...            an environment, in a file of its own
+//	CRC  2  H  run                                     one attempt, in its command's history
 //
 // It is not JSON, because arguments and variables are any bytes and must come back exactly,
 // and because a listing reads hundreds of thousands of lines. Later versions only add
@@ -25,6 +26,7 @@ const (
 	submissionLine  = "S"
 	revisionLine    = "R"
 	environmentLine = "E"
+	historyLine     = "H"
 )
 
 const checksumDigits = 8
@@ -283,4 +285,35 @@ func readRevision(fields string, s *Submission) Revision {
 	r := Revision{Number: h.number}
 	r.fields(&c, s)
 	return r
+}
+
+func (r *Run) fields(c *codec) {
+	text(c, &r.ID)
+	number(c, &r.Attempt)
+	list(c, &r.Args)
+	text(c, &r.Group)
+	text(c, &r.Sweep)
+	flag(c, &r.Running)
+	number(c, &r.Took)
+	number(c, &r.Claim)
+	flag(c, &r.Whole)
+	flag(c, &r.Host)
+	number(c, &r.Peak)
+	number(c, &r.PeakAt)
+	number(c, &r.Need)
+	text(c, &r.Cause)
+}
+
+func appendRun(buffer []byte, run Run) []byte {
+	c := newWriter(historyLine)
+	run.fields(c)
+	return c.appendLine(buffer)
+}
+
+// readRun reads a line of a history, unless it is damaged.
+func readRun(line []byte) (run Run, whole bool) {
+	fields, whole := checked(line)
+	c, kind := newReader(string(fields))
+	run.fields(&c)
+	return run, whole && kind == historyLine
 }

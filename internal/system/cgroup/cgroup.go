@@ -15,6 +15,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 )
 
 // A Group is the place of one process in the cgroup hierarchies. The place is
@@ -32,14 +33,26 @@ type chain struct {
 }
 
 // Self returns the Group of this process. Without cgroups it has no limits.
-func Self() *Group { return Open(os.DirFS("/")) }
+func Self() *Group { return open(os.DirFS("/"), ownMounts) }
+
+// ownMounts are read once, since the list can be long and a process may ask several times as it starts.
+var ownMounts = sync.OnceValue(func() []mount { return mountsIn(os.DirFS("/")) })
+
+func mountsIn(root fs.FS) []mount {
+	g := Group{root: root}
+	return parseMounts(g.read("proc/self", "mountinfo"))
+}
 
 // Open returns the Group that proc/self describes in root, which stands for
 // the whole file system.
 func Open(root fs.FS) *Group {
+	return open(root, func() []mount { return mountsIn(root) })
+}
+
+func open(root fs.FS, readMounts func() []mount) *Group {
 	g := &Group{root: root}
 	if membership := g.read("proc/self", "cgroup"); membership != "" {
-		mounts := parseMounts(g.read("proc/self", "mountinfo"))
+		mounts := readMounts()
 		g.cpu = findChain("cpu", membership, mounts)
 		g.memory = findChain("memory", membership, mounts)
 	}
