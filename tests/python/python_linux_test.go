@@ -1,6 +1,7 @@
 package python
 
 import (
+	"context"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -8,11 +9,15 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/berth/berth/internal/testenv"
 )
 
-const ordinaryUser = 65534
+const (
+	ordinaryUser  = 65534
+	scenarioLimit = 4 * time.Minute
+)
 
 // A user has a home with the wheel, the scenarios and the programs that they need.
 type user struct{ home string }
@@ -45,7 +50,9 @@ func (u user) lend(t *testing.T, dir, name string) {
 // shell runs a script in the home, on a simulated machine of its own, with no Go on the path.
 func (u user) shell(t *testing.T, script string) {
 	t.Helper()
-	cmd := exec.CommandContext(t.Context(), "/bin/sh", "-euc", `mkdir -p "$CUDASIM_STATE"; `+script)
+	ctx, cancel := context.WithTimeout(t.Context(), scenarioLimit)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, "/bin/sh", "-euc", `mkdir -p "$CUDASIM_STATE"; `+script)
 	machine := u.path("machines", filepath.Base(t.Name()))
 	cmd.Dir = u.home
 	cmd.Env = []string{
@@ -53,9 +60,12 @@ func (u user) shell(t *testing.T, script string) {
 		"BERTH_LEDGER_DIR=" + machine + "/ledger", "XDG_STATE_HOME=" + machine + "/state",
 		"LD_LIBRARY_PATH=" + u.path("cudasim"), "CUDASIM_STATE=" + machine + "/sim", "CUDASIM_DEVICES=24GiB,40GiB",
 	}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	if os.Geteuid() == 0 {
-		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: ordinaryUser, Gid: ordinaryUser}}
+		cmd.SysProcAttr.Credential = &syscall.Credential{Uid: ordinaryUser, Gid: ordinaryUser}
 	}
+	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
+	cmd.WaitDelay = 10 * time.Second // what a failed scenario leaves behind may hold its output open
 	output(t, cmd)
 }
 
@@ -76,7 +86,7 @@ func newUser(t *testing.T) user {
 	output(t, exec.Command("cp", "-r", root+"/tests/python/testdata", u.path("scenarios")))
 	output(t, exec.Command("cp", root+"/models/tiny-llama.safetensors", u.home))
 	output(t, exec.Command("mkdir", u.path("tools")))
-	for _, tool := range []string{"sh", "mkdir", "sleep", "uname"} {
+	for _, tool := range []string{"sh", "cat", "mkdir", "sleep", "uname"} {
 		output(t, exec.Command("ln", "-s", testenv.Must(exec.LookPath(tool)), u.path("tools")))
 	}
 	output(t, exec.Command("chmod", "-R", "a+rX", u.path("cudasim"), u.path("scenarios"), u.path("dist"), u.path("tools"), u.path("tiny-llama.safetensors")))
@@ -100,7 +110,8 @@ func TestWheel(t *testing.T) {
 		"pipx and uv": `
 			installers/tools/bin/uv tool install --offline --python "$HOME/installers/oldest/bin/python" dist/berth-*.whl
 			.local/bin/berth version
-			export PIPX_BIN_DIR=$HOME/pipx-bin PIPX_DISABLE_SHARED_LIBS_AUTO_UPGRADE=1 PIP_NO_INDEX=1
+			export PIPX_BIN_DIR=$HOME/pipx-bin PIP_NO_INDEX=1
+			export PIP_FIND_LINKS=$HOME/installers/tools/lib/python3.12/ensurepip/_bundled # pipx installs a pip of its own
 			installers/tools/bin/python -m pipx install dist/berth-*.whl
 			pipx-bin/berth version`,
 		"the package": "old/bin/python -W error scenarios/package.py",

@@ -22,7 +22,7 @@ second.retry()
 assert second.wait() == 124 and second.attempts == 2
 
 endless = berth.submit(["sleep", "600"], "1GiB")
-raises(berth.Timeout, endless.id, endless.wait, timeout=0.05)
+raises(berth.Timeout, "gave up", endless.wait, timeout=0.05)
 eventually(lambda: endless.state == "running")
 endless.cancel()
 assert endless.wait() != 0 and berth.Job(endless.id).state == "cancelled"

@@ -148,10 +148,13 @@ def test_a_killed_holder():
 
 
 def test_the_command():
-    def start():
-        return subprocess.Popen([BERTH, "claim", "--pid", str(held.pid), "--mem=30GiB", "--json"], stdout=subprocess.PIPE)
+    outside_any_claim = dict(os.environ)
 
-    with subprocess.Popen(["sleep", "600"]) as held:
+    def start():
+        command = [BERTH, "claim", "--pid", str(held.pid), "--mem=30GiB", "--json"]
+        return subprocess.Popen(command, stdout=subprocess.PIPE, env=outside_any_claim)
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as held:
         with start() as holder:
             assert json.loads(holder.stdout.readline())["pid"] == held.pid
             holder.send_signal(signal.SIGINT)

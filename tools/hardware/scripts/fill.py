@@ -34,7 +34,7 @@ def main() -> None:
     held = []
     try:
         for _ in range(MOST_PIECES):
-            held.append(take())  # noqa: PERF401 (the pieces must outlive the refusal)
+            held.append(take())  # the pieces must outlive the refusal
     except Exception as refusal:
         if "out of memory" not in str(refusal).lower().replace("_", " "):
             raise
