@@ -132,7 +132,8 @@ func SizeOf(v any) Size {
 
 // Free frees every tensor inside the values, and closes every [Holder]; see [Tensors]. Other
 // values and tensors that are already freed are ignored. The memory stays in the devices' caches.
-func Free(vs ...any) (err error) {
+func Free(vs ...any) error {
+	var err error
 	for _, v := range vs {
 		walkErr := eachHolding(v, func(t *Tensor) {
 			if t.valid() {

@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"reflect"
 	"regexp"
 	"strings"
 	"testing"
@@ -178,14 +179,26 @@ func TestJobsStoredByTheReleaseOpen(t *testing.T) {
 		berth run --detach --mem 1GiB --name first -- echo hello
 		berth run --detach -- sh -c 'echo oh >&2; exit 3'`)
 	ids = strings.Join(strings.Fields(ids), " ")
-	for _, script := range []string{"berth wait --json " + ids, "for id in " + ids + "; do berth logs $id; done"} {
-		was, oldStatus := u.sh(t, testenv.Released(t), script)
-		now, status := u.sh(t, testenv.Berth(t), script)
-		for line := range strings.Lines(was) {
-			if !strings.Contains(now, strings.TrimRight(line, ",\n")) || status != oldStatus {
-				t.Fatalf("%s gave %d and\n%s\nand gives %d and\n%s", script, oldStatus, was, status, now)
-			}
+	// The fields that the release printed.
+	type listing struct {
+		Jobs []struct {
+			ID, Name, Log             string
+			Status                    int
+			Devices                   []string
+			Submitted, Started, Ended string
 		}
+	}
+	open := func(berth string) (jobs listing, logs string) {
+		out, status := u.sh(t, berth, "berth wait --json "+ids)
+		if err := json.Unmarshal([]byte(out), &jobs); err != nil || status != 3 || len(jobs.Jobs) != 2 {
+			t.Fatalf("%s wait gave %d and\n%s", berth, status, out)
+		}
+		logs, _ = u.sh(t, berth, "for id in "+ids+"; do berth logs $id; done")
+		return jobs, logs
+	}
+	oldJobs, oldLogs := open(testenv.Released(t))
+	if jobs, logs := open(testenv.Berth(t)); !reflect.DeepEqual(jobs, oldJobs) || logs != oldLogs {
+		t.Errorf("the release gave\n%+v\n%s\nand today's gives\n%+v\n%s", oldJobs, oldLogs, jobs, logs)
 	}
 
 	running, _ := u.sh(t, testenv.Released(t), `berth run --detach --mem 1GiB -- sleep 600`)

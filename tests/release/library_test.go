@@ -58,6 +58,9 @@ var (
 	machineWith    = regexp.MustCompile(`(?s)func machineWith\(.*?\n}\n`)
 )
 
+// FindDevice answers "cpu" only if the host has the room, so its example is scaled to fit any host.
+var findDevice = regexp.MustCompile(`(?s)func ExampleManager_FindDevice\(.*?\n}\n`)
+
 const publicMachine = `package berth_test
 
 import (
@@ -104,6 +107,7 @@ func TestReleasedProgramsStillWork(t *testing.T) {
 		isProgram := !isTest && strings.HasPrefix(path, "examples/")
 		if isExample {
 			text := internalImport.ReplaceAllString(read(t, source, path), "")
+			text = findDevice.ReplaceAllStringFunc(text, strings.NewReplacer("GiB", "MiB").Replace)
 			write(t, filepath.Join(module, path), machineWith.ReplaceAllString(text, ""))
 		} else if isProgram || strings.HasPrefix(path, "models/") || strings.HasPrefix(path, "tensorfile/testdata/") {
 			write(t, filepath.Join(module, path), read(t, source, path))

@@ -138,7 +138,8 @@ func New(cfg Config) *Pool {
 	p := &Pool{cfg: cfg, granule: segmentStep, expandable: true, refusedAt: unbounded}
 	p.waited.L = &p.mu
 	if m, ok := cfg.Context.(driver.Mapper); ok {
-		p.mapper, p.granule = m, m.Granularity()
+		p.mapper = m
+		p.granule = m.Granularity()
 	}
 	p.refresh()
 	return p

@@ -117,7 +117,7 @@ func TestPlotIsSVGThatNamesThePeaks(t *testing.T) {
 		{gaps, 0, []string{`<script>"&`, "live, peak 6.0 MiB", "reserved by berth, peak 8.0 MiB"}},
 		{gaps, 2 * size.MiB, []string{"until out of memory"}},
 		{"a 1 0\n", 0, []string{"live, peak 0 B"}},
-		{readFile(t, "internal", "trace", "testdata", "snapshot.pickle"), 0, []string{"live, peak 84.0 MiB", "reserved by PyTorch, peak 100.0 MiB"}},
+		{readFile(t, "internal", "memory", "trace", "testdata", "snapshot.pickle"), 0, []string{"live, peak 84.0 MiB", "reserved by PyTorch, peak 100.0 MiB"}},
 	} {
 		var b bytes.Buffer
 		if err := Plot(&b, title, parse(t, c.input), Options{Capacity: c.capacity}); err != nil {
