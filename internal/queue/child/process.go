@@ -50,10 +50,14 @@ type Process struct {
 // beforeFork lets a test put a signal in the last gap before the command exists.
 var beforeFork = func() {}
 
-// Start starts the command. It inherits every descriptor that is not closed on
-// exec. The error is a [*StartError] or an [*Interrupt]. Another command may start
-// once this one has been waited for.
-func (r *Relay) Start(c Command, env []string) (*Process, error) {
+// Start starts the command. It inherits every descriptor that is not closed on exec, and lease
+// unless that is nil. A command that cannot be run gives a [*StartError], and a signal an
+// [*Interrupt]. Another command may start once this one has been waited for.
+func (r *Relay) Start(c Command, env []string, lease *os.File) (*Process, error) {
+	files, err := filesFor(lease)
+	if err != nil {
+		return nil, err
+	}
 	r.prepareForCommand()
 	p := &Process{relay: r}
 	var owed []syscall.Signal
@@ -69,8 +73,8 @@ func (r *Relay) Start(c Command, env []string) (*Process, error) {
 
 	adoptOrphans()
 	beforeFork()
-	err := c.launch(func(path string, args []string) (err error) {
-		p.PID, err = syscall.ForkExec(path, args, &syscall.ProcAttr{Env: env, Files: []uintptr{0, 1, 2}})
+	err = c.launch(func(path string, args []string) (err error) {
+		p.PID, err = syscall.ForkExec(path, args, &syscall.ProcAttr{Env: env, Files: files})
 		return err
 	})
 	if err != nil {

@@ -119,8 +119,8 @@ func (l *Lease) Devices() []Device { return slices.Clone(l.devices[:l.count]) }
 // Nested reports whether the lease is inside [Request.Parent].
 func (l *Lease) Nested() bool { return l.nested }
 
-// File returns a new descriptor that keeps the lease alive, for a child to inherit as
-// [ChildFD] or to give to [Ledger.Adopt]. The caller closes it once the child has started.
+// File returns a new descriptor that keeps the lease alive, for a child to inherit
+// or to give to [Ledger.Adopt]. The caller closes it once the child has started.
 func (l *Lease) File() (*os.File, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -43,9 +43,6 @@ const (
 	EnvLease = "BERTH_LEASE" // the id of the lease that a process runs inside
 )
 
-// ChildFD is the number at which a job inherits [Lease.File]. Shells leave it alone.
-const ChildFD = 200
-
 var (
 	// ErrBusy matches a refusal for lack of room now. The error is a [*BusyError].
 	ErrBusy = errors.New("no room now")

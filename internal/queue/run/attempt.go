@@ -10,8 +10,6 @@ import (
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/queue/child"
@@ -141,20 +139,11 @@ func (a *attempt) start(env []string) (*child.Process, error) {
 		return nil, err
 	}
 	defer f.Close()
-	// The first free number from ChildFD on, since the caller may use that one.
-	fd, err := unix.FcntlInt(f.Fd(), unix.F_DUPFD, ledger.ChildFD)
-	if err != nil { // under a low ulimit -n
-		fd, err = unix.FcntlInt(f.Fd(), unix.F_DUPFD, 10)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("cannot pass the lease to the command: %w; raise ulimit -n", err)
-	}
-	defer unix.Close(fd)
 	// Should this process be killed before it can record the pid, others then look for the command.
 	if err := a.grant.lease.Starting(); err != nil {
 		a.warn(err.Error())
 	}
-	process, err := a.relay.Start(a.command, env)
+	process, err := a.relay.Start(a.command, env, f)
 	if err != nil {
 		return nil, err
 	}

@@ -101,6 +101,7 @@ func TestWithoutAGPU(t *testing.T) {
 	m.sh("mkfifo p; exec 3<>p 4>p 3<&-; berth run -- echo ran 2>&4").prints("ran")
 	// The number that shell scripts like to lock stays the caller's.
 	m.sh(`echo mine >f; bash -c 'berth run -- bash -c "cat <&200" 200<f'`).prints("mine")
+	m.sh(`bash -c 'berth run -- bash -c "cat <&3; cat <&202; cat <&203; cat <&700" 3<f 202<f 203<f 700<f | uniq -c'`).prints("4 mine")
 	m.sh("ulimit -n 64; berth run -- sh -c 'ulimit -n'").prints("64")
 }
 
