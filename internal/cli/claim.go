@@ -44,6 +44,9 @@ The exit status is 0 after a release, 124 if the wait ran out and 125 for an err
 	f := cmd.Flags()
 	pid := f.Int("pid", 0, "hold it for process `PID`, which must be yours (default: the parent)")
 	read := askFlags(cmd, &o)
+	f.Lookup("mem").Usage = "memory to claim on each GPU, such as 20GiB (default: whole idle GPUs)"
+	f.Lookup("name").Usage = "the `NAME` that berth top shows to all users (default: the process's)"
+	f.Lookup("time").Usage = "promise to release it within this long, such as 2h, which may get it granted sooner"
 	quiet := f.BoolP("quiet", "q", false, "print only the grant, warnings and errors")
 	asJSON := jsonFlag(cmd)
 	// The Python package reads the place in line and then the grant from standard output, and

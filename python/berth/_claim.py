@@ -106,6 +106,8 @@ def claim(
     """
     import json
 
+    if "pid" in flags:
+        raise TypeError("berth.claim is for this process; for another, run `berth claim --pid PID`")
     options = {"mem": mem, "gpus": gpus, "devices": devices, "timeout": timeout, "name": name or _script_name(), **flags}
     env = outside_own_claims(_cuda.environ())
     holder = _start([f"--pid={os.getpid()}", *_command.flags(options)], env)
@@ -199,9 +201,14 @@ def _free_memory(device: str) -> None:
 
     gc.collect()
     torch = sys.modules.get("torch")
-    backend = getattr(torch, "mps" if device == "mps" else "cuda", None)
-    if backend is not None:
-        backend.empty_cache()  # it does not start CUDA
+    if torch is None:
+        return
+    if device == "mps" and torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+    elif device.startswith("cuda") and torch.cuda.is_initialized():
+        # Some versions open a context on the current device to do this, and that may be someone else's GPU.
+        with torch.cuda.device(device):
+            torch.cuda.empty_cache()
 
 
 def _script_name() -> str:

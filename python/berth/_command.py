@@ -60,7 +60,7 @@ def flags(options: Mapping[str, object]) -> list[str]:
 def _spell(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, (list, tuple, range)):
+    if isinstance(value, (list, tuple, range, set, frozenset)):
         return ",".join(map(_spell, value))
     if hasattr(value, "total_seconds"):
         value = value.total_seconds()
@@ -72,7 +72,7 @@ def _spell(value: object) -> str:
 def run(
     args: Sequence[str],
     env: Mapping[str, str] | None = None,
-    cwd: str | os.PathLike[str] | None = None,
+    cwd: str | None = None,
 ) -> CompletedProcess[bytes]:
     """Runs the command to its end, whatever its status."""
     import subprocess
@@ -81,13 +81,15 @@ def run(
     try:
         return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=env, cwd=cwd, check=False)
     except OSError as error:
+        if cwd is not None and error.filename == cwd:
+            raise Error(f"cannot work in the folder {error.filename!r}: {error.strerror}") from error
         raise Error(f"cannot run {command[0]}: {error}") from error
 
 
 def output(
     args: Sequence[str],
     env: Mapping[str, str] | None = None,
-    cwd: str | os.PathLike[str] | None = None,
+    cwd: str | None = None,
 ) -> bytes:
     """Returns what the command prints, and passes on its warnings."""
     done = run(args, env, cwd)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 
 from . import _command
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _ENDED = ("done", "failed", "cancelled", "lost")
-_FRESH_SECONDS = 0.25  # so that a loop over a listing does not ask again for each job
+_FRESH_SECONDS = 0.25  # for how long the fields of an unfinished job are taken to be current
 
 
 class Job:
@@ -27,16 +28,16 @@ class Job:
 
     __module__ = "berth"
 
-    def __init__(self, id: str, _fields: dict[str, Any] | None = None) -> None:
-        self.id = id
-        self._fields = _fields
-        self._read_at = time.monotonic()
+    def __init__(self, id: str) -> None:
+        self.id = str(id)
+        self._fields: dict[str, Any] = {}
+        self._read_at = 0.0
+        self._listed_with: dict[str, Job] = {}  # one `berth ls` refreshes them all
 
     def info(self) -> Record:
         """Asks for all fields afresh."""
-        self._fields = _command.query(["show", "--json", "--", self.id])
-        self._read_at = time.monotonic()
-        return Record(self._fields or {})
+        self._store(_command.query(["show", "--json", "--", self.id]))
+        return Record(self._fields)
 
     def wait(self, timeout: str | float | timedelta | None = None) -> int:
         """Waits until the job has ended, and returns its exit status, as `berth wait` does.
@@ -56,19 +57,35 @@ class Job:
 
     def cancel(self) -> None:
         """Takes the job out of the line, or stops it."""
-        self._fields = None
+        self._fields = {}
         _command.output(["cancel", "--", self.id])
 
     def retry(self, mem: str | int | None = None) -> None:
         """Runs an ended job again, under the same id."""
-        self._fields = None
-        _command.output(["retry", *_command.flags({"mem": mem}), "--", self.id], outside_own_claims(dict(os.environ)))
+        self._fields = {}
+        _command.output(["retry", *_command.flags({"mem": mem}), "--", self.id], _job_environ())
+
+    def _store(self, fields: dict[str, Any]) -> None:
+        self._fields = fields
+        self._read_at = time.monotonic()
+
+    def _is_stale(self) -> bool:
+        return self._fields["state"] not in _ENDED and time.monotonic() - self._read_at > _FRESH_SECONDS
+
+    def _refresh(self) -> None:
+        if len(self._listed_with) < 2:
+            self.info()
+            return
+        for row in _command.query(["ls", "--json", "--all"])["jobs"]:
+            if row["id"] in self._listed_with:
+                self._listed_with[row["id"]]._store(row)
 
     def __getitem__(self, name: str) -> Any:
-        fields = self._fields
-        if fields is None or (fields["state"] not in _ENDED and time.monotonic() - self._read_at > _FRESH_SECONDS):
-            fields = self.info()
-        return fields[name]
+        if name not in self._fields:
+            self.info()
+        elif self._is_stale():
+            self._refresh()
+        return self._fields[name] if name in self._fields else self.info()[name]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -92,16 +109,16 @@ class Job:
 
 
 def submit(
-    command: str | Sequence[str | os.PathLike[str] | float],
+    command: str | os.PathLike[str] | Sequence[str | os.PathLike[str] | float],
     mem: str | int | None = None,
     *,
     gpus: int | None = None,
     name: str | None = None,
     group: str | None = None,
-    after: Job | str | Sequence[Job | str] = (),
+    after: Job | str | Sequence[Job | str] | None = None,
     retries: int | None = None,
     cwd: str | os.PathLike[str] | None = None,
-    env: Mapping[str, str] | None = None,
+    env: Mapping[str, object] | None = None,
     **flags: object,
 ) -> Job:
     """Puts a command in line, as `berth run --detach` does, and returns at once.
@@ -114,14 +131,39 @@ def submit(
 
     if "param" in flags or "from" in flags or "dry_run" in flags:
         raise TypeError("submit makes one job; for a sweep, call it in a loop with group=")
-    if isinstance(command, str):
-        command = ["sh", "-c", command]
-    words = [os.fsdecode(word) if isinstance(word, (bytes, os.PathLike)) else str(word) for word in command]
+    words = _words(command)
     options = _command.flags({"mem": mem, "gpus": gpus, "name": name, "group": group, "retries": retries, **flags})
-    options += [f"--after={one}" for one in ([after] if isinstance(after, (Job, str)) else after)]
-    environ = outside_own_claims({**os.environ, **(env or {})})
-    printed = _command.output(["run", "--detach", "--json", "--quiet", *options, "--", *words], environ, cwd)
+    options += [f"--after={one}" for one in ([after] if isinstance(after, (Job, str)) else after or ())]
+    environ = _job_environ()
+    environ.update({variable: _text(value) for variable, value in (env or {}).items()})
+    folder = None if cwd is None else os.path.expanduser(os.fspath(cwd))
+    printed = _command.output(["run", "--detach", "--json", "--quiet", *options, "--", *words], environ, folder)
     return Job(json.loads(printed)["id"])
+
+
+def _words(command: str | os.PathLike[str] | Sequence[object]) -> list[str]:
+    if isinstance(command, os.PathLike):
+        return [os.path.join(os.curdir, command)]  # Path drops the ./ that makes it a path
+    if isinstance(command, str):
+        return ["sh", "-c", command] if command.strip() else []
+    return [_text(word) for word in command]
+
+
+def _text(value: object) -> str:
+    return os.fsdecode(value) if isinstance(value, (bytes, os.PathLike)) else str(value)
+
+
+def _job_environ() -> dict[str, str]:
+    """Returns this process's environment, in which "python" is this interpreter.
+
+    A notebook's kernel often runs in an environment that nobody has activated.
+    """
+    environ = outside_own_claims(dict(os.environ))
+    folder = os.path.dirname(sys.executable or "")
+    path = environ.get("PATH", os.defpath)
+    if folder and folder not in path.split(os.pathsep):
+        environ["PATH"] = folder + os.pathsep + path
+    return environ
 
 
 def jobs(
@@ -135,4 +177,8 @@ def jobs(
     options = _command.flags({"state": state, "group": group, "since": since, **flags})
     rows = _command.query(["ls", "--json", *options])["jobs"]
     columns = ["id", "name", "group", "state", "status", "cause", "devices", "claim_bytes", "peak_bytes"]
-    return Table((Job(row["id"], row) for row in rows), columns)
+    listed = {row["id"]: Job(row["id"]) for row in rows}
+    for row in rows:
+        listed[row["id"]]._store(row)
+        listed[row["id"]]._listed_with = listed
+    return Table(listed.values(), columns)

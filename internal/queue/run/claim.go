@@ -20,6 +20,7 @@ import (
 	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/queue/child"
 	"github.com/berth/berth/internal/queue/ledger"
+	"github.com/berth/berth/internal/queue/torchenv"
 	"github.com/berth/berth/internal/system/proc"
 	"github.com/berth/berth/internal/text"
 	"github.com/berth/berth/internal/text/size"
@@ -67,9 +68,11 @@ type holder struct {
 	lease  *ledger.Lease
 	others []int // the orphans that the ledger has been told of
 
+	granted     Granted
 	peak        int64
 	warnedUse   bool
 	warnedTime  bool
+	warnedStray bool
 	grantedTime time.Time
 }
 
@@ -90,14 +93,18 @@ func (h *holder) run(announce func(Granted) (Output, error)) error {
 	}
 	h.lease = g.lease
 	defer h.lease.Release()
-	granted := h.describe(g)
-	h.Output, err = announce(granted)
+	h.granted = h.describe(g)
+	h.Output, err = announce(h.granted)
 	if err != nil {
 		return err
 	}
 	h.say(fmt.Sprintf("claim %s holds %s for process %d and its children; Ctrl-C or 'berth cancel %[1]s' releases it",
-		granted.ID, granted.words(), h.pid))
+		h.granted.ID, h.granted.words(), h.pid))
 	h.hold(ctx)
+	if h.lease.Cancelled() {
+		h.warn(fmt.Sprintf("claim %s was cancelled; what process %d still holds now counts as use outside the queue",
+			h.granted.ID, h.pid))
+	}
 	h.lease.Release()
 	h.say(fmt.Sprintf("released after %s; sampled peak %s", text.Duration(time.Since(h.grantedTime)), size.Format(h.peak)))
 	return nil
@@ -211,6 +218,7 @@ func (h *holder) hold(ctx context.Context) {
 		}
 		h.recordOrphans(tops)
 		h.sample()
+		h.lookForStrays()
 		nextLook = began.Add(max(claimLook, restAfter(time.Since(began), false)))
 	}
 }
@@ -233,12 +241,28 @@ func (h *holder) sample() {
 		if !h.warnedUse {
 			h.warnedUse = true
 			h.warn(fmt.Sprintf("warning: process %d uses %s on %s, %s more than its claim of %s; it or another job may run out of memory",
-				h.pid, size.Format(s.Used), s.Device.Name, size.Format(s.Used-s.Claim), size.Format(s.Claim)))
+				h.pid, size.Format(s.Used), s.Name, size.Format(s.Used-s.Claim), size.Format(s.Claim)))
 		}
 	}
 	if h.Time != nil && !h.warnedTime && time.Since(h.grantedTime) > *h.Time {
 		h.warnedTime = true
 		h.warn(fmt.Sprintf("warning: claim %s has outlasted its --time of %s, and others may be waiting; release it when you can",
 			h.lease.ID(), text.Duration(*h.Time)))
+	}
+}
+
+// lookForStrays warns once of memory on another GPU. The others stay visible to the process, and
+// its framework takes the first by default. A bare context, as an earlier claim leaves, is let be.
+func (h *holder) lookForStrays() {
+	if h.warnedStray {
+		return
+	}
+	for _, stray := range h.lease.Strays(ledger.Devices(backends.Cards(h.machine)...)) {
+		if stray.Used > torchenv.ContextBytes {
+			h.warnedStray = true
+			h.warn(fmt.Sprintf("warning: process %d uses %s on %s, but claim %s is for %s; "+
+				"put the work on the device that was granted, or claim this one too",
+				h.pid, size.Format(stray.Used), stray.Name, h.lease.ID(), h.granted.words()))
+		}
 	}
 }

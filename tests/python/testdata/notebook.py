@@ -56,6 +56,10 @@ try:
     run("assert berth.claims() == [c]")
     assert ledger() == [("running", 30)]
 
+    # A warning from the claim's holder appears in the notebook.
+    warned = outputs(client.execute("machine.allocate(c.device, 12); time.sleep(600)"))
+    assert "more than its claim" in next(warned)["text"]
+
     os.kill(manager.provisioner.pid, signal.SIGKILL)
     eventually(lambda: ledger() == [])
 finally:

@@ -93,9 +93,14 @@ def test_waiting_shows_the_place():
 
 def test_release_frees_memory_first():
     seen = []
-    sys.modules["torch"] = types.SimpleNamespace(cuda=types.SimpleNamespace(empty_cache=lambda: seen.append(ledger())))
-    berth.claim("1GiB").release()
-    assert seen == [[("running", 1)]] and ledger() == []
+    cuda = types.SimpleNamespace(
+        is_initialized=lambda: True,
+        device=lambda name: contextlib.nullcontext(seen.append(name)),
+        empty_cache=lambda: seen.append(ledger()),
+    )
+    sys.modules["torch"] = types.SimpleNamespace(cuda=cuda)
+    berth.claim("1GiB", devices={1}).release()
+    assert seen == ["cuda:1", [("running", 1)]] and ledger() == []
 
 
 def test_a_copy_cannot_release():
@@ -128,14 +133,28 @@ def test_children_keep_it():
     eventually(lambda: ledger() == [])
 
 
+def test_a_submitted_job_does_not_keep_it():
+    reader, writer = os.pipe()
+    if os.fork() == 0:
+        berth.claim("30GiB")
+        os.write(writer, berth.submit(["sleep", "120"], "2GiB").id.encode())
+        os._exit(0)
+    os.wait()
+    eventually(lambda: ledger() == [("running", 2)])
+    berth.Job(os.read(reader, 100).decode()).cancel()
+
+
 def test_it_warns_and_never_kills():
     with tempfile.TemporaryFile() as log:
         os.dup2(log.fileno(), 2)
-        c = berth.claim("1GiB", time=0.1)
+        c = berth.claim("1GiB", time=0.1, devices=1)
         allocate(c.device, 5)
-        eventually(lambda: all(words in os.pread(log.fileno(), 4096, 0) for words in (b"more than its claim", b"--time")))
-    subprocess.run([BERTH, "cancel", c.id], check=True)
-    eventually(lambda: ledger() == [("outside", 0)] and not berth.claims())
+        allocate("cuda:0", 2)
+        warnings = (b"more than its claim", b"--time", b"on cuda:0, but claim")
+        eventually(lambda: all(words in os.pread(log.fileno(), 4096, 0) for words in warnings))
+        subprocess.run([BERTH, "cancel", c.id], check=True)
+        eventually(lambda: ledger() == [("outside", 0)] and not berth.claims())
+        assert b"was cancelled" in os.pread(log.fileno(), 4096, 0)
 
 
 def test_a_killed_holder():
