@@ -62,6 +62,8 @@ type Relay struct {
 	ignored []syscall.Signal // inherited so, and left alone until the command has inherited them too
 	started bool             // a command has been started before
 	sentINT bool             // the last SIGINT came from a process, not from Ctrl-C
+
+	catchesJobControl bool
 }
 
 // NewRelay starts catching fatal signals. A process makes at most one.
@@ -74,14 +76,23 @@ func NewRelay() *Relay {
 	return r
 }
 
-// prepareForCommand catches the signals of job control too, and leaves ignored for the command
-// to inherit those that this process inherited so.
+// CatchJobControl catches the signals of job control too. [Relay.Start] does that if need be, but
+// it takes a while, so a process with no terminal can do it ahead.
+func (r *Relay) CatchJobControl() {
+	if r.catchesJobControl {
+		return
+	}
+	r.catchesJobControl = true
+	signal.Notify(r.arrived, syscall.SIGCHLD)
+	r.catchUnlessIgnored(stops...)
+	r.catchUnlessIgnored(syscall.SIGCONT, syscall.SIGWINCH)
+}
+
+// prepareForCommand leaves ignored, for the command to inherit, the signals that this process inherited so.
 func (r *Relay) prepareForCommand() {
+	r.CatchJobControl()
 	if !r.started {
 		r.started = true
-		signal.Notify(r.arrived, syscall.SIGCHLD)
-		r.catchUnlessIgnored(stops...)
-		r.catchUnlessIgnored(syscall.SIGCONT, syscall.SIGWINCH)
 		return
 	}
 	r.catch(syscall.SIGTTOU) // ignored since the last command ended

@@ -156,6 +156,9 @@ func (l *Ledger) Adopt(f *os.File, devices []Device) (*Lease, error) {
 	return lease, nil
 }
 
+// Rehearse makes a later [Ledger.Adopt] quick: package json studies a type when it first meets it.
+func Rehearse() { _, _ = new(record).encode(0) }
+
 // takeOver reads the record from f's descriptor, and returns the device of each claim.
 func (f *file) takeOver(devices []Device) (granted []Device, err error) {
 	f.record, err = readRecord(f.fd, true)

@@ -110,7 +110,15 @@ func (w *wrapper) prepare(store jobs.Store) error {
 	w.relay = child.NewRelay()
 	w.interruptions = watchInterruptions()
 	w.record.beacon, err = store.AnnounceWrapper(j.ID)
+	w.rehearse()
 	return err
+}
+
+// rehearse does ahead what is slow the first time, and would be a third of a hand-over.
+func (w *wrapper) rehearse() {
+	w.relay.CatchJobControl()
+	_, _ = json.Marshal(handover{}) // the package studies each type once
+	ledger.Rehearse()
 }
 
 // chooseAgain finds the job's devices as its own environment shows them.
