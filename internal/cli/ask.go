@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/berth/berth/internal/queue/run"
 )
@@ -23,6 +24,7 @@ func askFlags(cmd *cobra.Command, o *run.Options) (read func() error) {
 	f.Var(&ram, "ram", "host memory to claim with the GPUs, both or neither")
 	f.Var(&gpus, "gpus", "take `N` GPUs, all at once or none")
 	devices := f.String("devices", "", "choose only from this `LIST`, in order of preference: 0,1,3 or UUIDs, or cpu")
+	f.SetNormalizeFunc(deviceAsDevices)
 	f.BoolVar(&o.Pack, "pack", false, "take the fullest GPU with room (default: an idle one first)")
 	f.BoolVar(&o.Disperse, "disperse", false, "take the emptiest GPU")
 	f.Var((*fractionValue)(&o.Headroom), "headroom", "leave this `FRACTION` of each device free, such as 0.1 or 10%")
@@ -48,4 +50,12 @@ func askFlags(cmd *cobra.Command, o *run.Options) (read func() error) {
 		o.Timeout = given(time.Duration(timeout), f.Changed("timeout") || *noWait)
 		return nil
 	}
+}
+
+// deviceAsDevices lets --devices be spelt as berth load and berth doctor spell it.
+func deviceAsDevices(_ *pflag.FlagSet, name string) pflag.NormalizedName {
+	if name == "device" {
+		return "devices"
+	}
+	return pflag.NormalizedName(name)
 }

@@ -114,7 +114,7 @@ func TestTopCountsJobsAndOutsiders(t *testing.T) {
 
 func TestTopFlagsAJobOnTheWrongDevice(t *testing.T) {
 	w := newWatched(t)
-	w.start("holds", "berth run --devices 1 --mem 8GiB -- env CUDA_VISIBLE_DEVICES=0 hog 2GiB 86400")
+	w.start("holds", "berth run --devices 1 --mem 8GiB -- env CUDA_VISIBLE_DEVICES=1 hog 2GiB 86400")
 	if j := w.snapshot("").Jobs[0]; !slices.Equal(j.Devices, []string{"cuda:1"}) || !slices.Equal(j.Stray, []string{"cuda:0"}) || *j.Used != 3*size.GiB {
 		t.Errorf("the job is wrong:\n%s", w.output("berth top --json"))
 	}

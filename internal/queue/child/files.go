@@ -17,36 +17,55 @@ const (
 	// leaseNumber is the lease's, unless the caller uses it. Under a low ulimit -n, lowLeaseNumber is.
 	leaseNumber    = 200
 	lowLeaseNumber = 10
+	// scratchNumbers is how many numbers after the list's end [syscall.ForkExec] may overwrite.
+	scratchNumbers = 6
 	// closed marks a number that the command does not inherit.
 	closed = ^uintptr(0)
 )
 
-// filesFor returns the descriptor that each of the command's numbers is a copy of. The lease may be nil.
-func filesFor(lease *os.File) ([]uintptr, error) {
-	if lease == nil {
-		return []uintptr{0, 1, 2}, nil
-	}
+// Files are what a command is given besides the descriptors that it inherits. Each may be nil.
+type Files struct {
+	Stdout, Stderr *os.File // in place of this process's
+	Lease          *os.File
+}
+
+// numbered returns the descriptor that each of the command's numbers is a copy of.
+func (f Files) numbered() ([]uintptr, error) {
 	inherited, err := inheritedNumbers()
 	if err != nil {
 		return nil, fmt.Errorf("cannot list the files that the command inherits: %w", err)
 	}
-	number := leaseNumber
+	lease := leaseNumber
 	var limit unix.Rlimit
-	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) == nil && limit.Cur < leaseNumber+lowLeaseNumber {
-		number = lowLeaseNumber
+	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) == nil && limit.Cur < leaseNumber+2*scratchNumbers {
+		lease = lowLeaseNumber
 	}
-	for slices.Contains(inherited, number) {
-		number++
+	for slices.Contains(inherited, lease) {
+		lease++
 	}
-	files := slices.Repeat([]uintptr{closed}, slices.Max(append(inherited, number))+1)
+	sources := map[int]uintptr{}
+	last := lease
+	for number, file := range map[int]*os.File{unix.Stdout: f.Stdout, unix.Stderr: f.Stderr, lease: f.Lease} {
+		if file != nil {
+			sources[number] = file.Fd()
+			last = max(last, int(file.Fd()))
+		}
+	}
+	// A descriptor that is far past the list's end is inherited without being named, and may be past ulimit -n.
 	for _, fd := range inherited {
-		files[fd] = uintptr(fd)
+		if _, replaced := sources[fd]; !replaced && fd <= last+scratchNumbers {
+			sources[fd] = uintptr(fd)
+			last = max(last, fd)
+		}
 	}
-	files[number] = lease.Fd()
+	files := slices.Repeat([]uintptr{closed}, last+1)
+	for number, source := range sources {
+		files[number] = source
+	}
 	return files, nil
 }
 
-// inheritedNumbers returns the descriptors that are not closed on exec.
+// inheritedNumbers returns the descriptors that are not closed on exec, in order.
 func inheritedNumbers() (numbers []int, err error) {
 	entries, err := os.ReadDir("/dev/fd")
 	if err != nil {
@@ -58,5 +77,6 @@ func inheritedNumbers() (numbers []int, err error) {
 			numbers = append(numbers, fd)
 		}
 	}
+	slices.Sort(numbers)
 	return numbers, err
 }

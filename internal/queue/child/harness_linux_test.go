@@ -58,7 +58,7 @@ func wrap(args []string) int {
 	}
 	var p *Process
 	if err == nil {
-		p, err = relay.Start(c, os.Environ(), nil)
+		p, err = relay.Start(c, os.Environ(), Files{})
 	}
 	if i, ok := errors.AsType[*Interrupt](err); ok {
 		relay.Mirror(i.Signal)
@@ -74,7 +74,7 @@ func wrap(args []string) int {
 		fmt.Printf("[left %s]\n", left.Name)
 	}
 	if os.Getenv("AGAIN") != "" {
-		p = testenv.Must(relay.Start(c, os.Environ(), nil))
+		p = testenv.Must(relay.Start(c, os.Environ(), Files{}))
 		status, by = p.Wait()
 	}
 	relay.Mirror(by)

@@ -50,11 +50,11 @@ type Process struct {
 // beforeFork lets a test put a signal in the last gap before the command exists.
 var beforeFork = func() {}
 
-// Start starts the command. It inherits every descriptor that is not closed on exec, and lease
-// unless that is nil. A command that cannot be run gives a [*StartError], and a signal an
-// [*Interrupt]. Another command may start once this one has been waited for.
-func (r *Relay) Start(c Command, env []string, lease *os.File) (*Process, error) {
-	files, err := filesFor(lease)
+// Start starts the command. It inherits every descriptor that is not closed on exec. A command
+// that cannot be run gives a [*StartError], and a signal an [*Interrupt]. Another command may
+// start once this one has been waited for.
+func (r *Relay) Start(c Command, env []string, given Files) (*Process, error) {
+	files, err := given.numbered()
 	if err != nil {
 		return nil, err
 	}

@@ -1,5 +1,5 @@
 // Package detach starts the processes that outlive a terminal: dispatchers, the wrappers of
-// detached jobs, and the copiers of their logs.
+// detached jobs, and the copiers of jobs' output.
 package detach
 
 import (
@@ -37,6 +37,13 @@ func Self(args, env []string, files ...*os.File) (pid int, err error) {
 func Marked(env []string) []string {
 	isMark := func(entry string) bool { return strings.HasPrefix(entry, EnvMark+"=") }
 	return append(slices.DeleteFunc(slices.Clone(env), isMark), EnvMark+"=1")
+}
+
+// startScript starts a line of sh, which ps shows with a name.
+func startScript(script, name string, files ...*os.File) error {
+	env := []string{"PATH=/usr/bin:/bin:" + os.Getenv("PATH")}
+	_, err := start("/bin/sh", []string{"sh", "-c", script, name}, env, files)
+	return err
 }
 
 // start gives the new process the null device in place of each nil file.

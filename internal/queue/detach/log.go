@@ -13,10 +13,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// copier is the script of that process. It outlasts the signals that a scheduler sends to a
-// whole job, which may yet have last words. When the disk is full, cat fails and what it had
-// read is dropped, but the job neither blocks nor gets SIGPIPE.
-const copier = `trap '' HUP INT QUIT TERM USR1 USR2 XCPU XFSZ; until cat; do [ $? -lt 126 ] || sleep 1; done`
+// outlastSignals begins a script that outlasts the signals which a scheduler sends to a whole
+// job, since the job may yet have last words.
+const outlastSignals = `trap '' HUP INT QUIT TERM USR1 USR2 XCPU XFSZ`
+
+// copier is the script of that process. When the disk is full, cat fails and what it had read is
+// dropped, but the job neither blocks nor gets SIGPIPE.
+const copier = outlastSignals + `; until cat; do [ $? -lt 126 ] || sleep 1; done`
 
 // leftoverPatience is how long to wait for the copier when something else keeps the pipe open.
 const leftoverPatience = 250 * time.Millisecond
@@ -34,8 +37,7 @@ func CopyToLog(log *os.File) (input, finished *os.File, err error) {
 		return nil, nil, errors.Join(err, input.Close())
 	}
 	defer working.Close()
-	env := []string{"PATH=/usr/bin:/bin:" + os.Getenv("PATH")}
-	_, err = start("/bin/sh", []string{"sh", "-c", copier, "berth-log"}, env, []*os.File{output, log, nil, working})
+	err = startScript(copier, "berth-log", output, log, nil, working)
 	if errors.Is(err, fs.ErrNotExist) { // a container with no shell: the job writes the file itself
 		err = unix.Dup2(int(log.Fd()), int(input.Fd()))
 		unix.CloseOnExec(int(input.Fd()))

@@ -76,8 +76,10 @@ func (e *evidence) judge() verdict {
 	if len(e.intruders) > 0 && e.endedByItself() {
 		v.warnings = append(v.warnings, "the job may have failed because "+intruderWords(e.intruders))
 	}
-	if e.passedClaim() {
-		v.summary += e.adviceWords(sizing.Advice(e.peak + e.unseen))
+	if e.passedClaim() { // which may be why it failed, though it has not said so where berth can read
+		advice := sizing.Advice(e.peak + e.unseen)
+		v.summary += e.adviceWords(advice)
+		v.need = min(advice, e.most)
 	}
 	return v
 }

@@ -35,7 +35,7 @@ func TestJudge(t *testing.T) {
 
 		{evidence{status: 1, claim: 8 * gib, peak: 400 * mib}, exit, 0, "400.0 MiB of 8.0 GiB"},
 		{evidence{status: 1, peak: 400 * mib}, exit, 0, "sampled peak 400.0 MiB"},
-		{evidence{status: 1, claim: gib, peak: 3 * gib}, exit, 0, "next time try --mem 3584MiB"},
+		{evidence{status: 1, claim: gib, peak: 3 * gib}, exit, 3584 * mib, "next time try --mem 3584MiB"},
 		{evidence{status: 1, claim: 8 * gib, intruders: taker}, exit, 0, `job abc "big.py" of user 61001 (11.0 GiB past its own claim) | no memory in use when sampled`},
 		{evidence{status: 137, signal: syscall.SIGKILL, claim: gib, peak: mib, output: torch}, jobs.CauseSignal, 0, "of 1.0 GiB"},
 		{evidence{status: 1, claim: gib, peak: mib, kernelKilled: true}, exit, 0, "of 1.0 GiB"},

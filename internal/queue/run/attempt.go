@@ -62,9 +62,15 @@ func (a *attempt) run() (result, error) {
 	if limit != nil {
 		defer limit.Close()
 	}
+	var files child.Files
+	finishOutput := func() {}
 	if a.outputEnd == nil {
-		a.outputEnd = followStderr()
+		files, a.outputEnd = followStderr(a.hasClaim())
+		if files.Stderr != nil {
+			finishOutput = func() { a.outputEnd() }
+		}
 	}
+	defer finishOutput()
 	w := a.newWatch(mode, devices)
 	around := newSurroundings(lease, a.machine, a.warn)
 
@@ -73,7 +79,7 @@ func (a *attempt) run() (result, error) {
 	// Said first, so that it comes before the command's own output.
 	a.say(startMessage(devices, a.grant.waited))
 	r.Started = time.Now()
-	process, err := a.start(a.environ(devices, largest, a.claimSettings(mode, limit)...))
+	process, err := a.start(a.environ(devices, largest, a.claimSettings(mode, limit)...), files)
 	if err != nil {
 		return result{}, err
 	}
@@ -86,10 +92,17 @@ func (a *attempt) run() (result, error) {
 	}
 	leftovers := process.Leftovers()
 	a.giveUpLease(leftovers)
+	finishOutput() // before berth's last words, and after the lease, since the reader may be slow
+	if len(leftovers) > 0 {
+		a.warn(leftoverWords(leftovers, a.hasClaim(), lease.ID()))
+	}
 	e.leftovers = len(leftovers) > 0
 	a.addEvidence(e, w, limit)
 	return a.conclude(r, e, w), nil
 }
+
+// hasClaim reports whether the job has memory promised to it, or whole GPUs.
+func (a *attempt) hasClaim() bool { return a.claim.bytes > 0 || a.grant.kind() != driver.CPU }
 
 // grantedDevices returns the lease's devices, and the size of the largest.
 func (a *attempt) grantedDevices() (devices []driver.Device, largest int64, err error) {
@@ -133,17 +146,18 @@ func (a *attempt) newWatch(mode string, devices []driver.Device) *watch {
 
 // start starts the command with a descriptor that keeps the lease alive should
 // this process be killed.
-func (a *attempt) start(env []string) (*child.Process, error) {
+func (a *attempt) start(env []string, files child.Files) (*child.Process, error) {
 	f, err := a.grant.lease.File()
 	if err != nil {
 		return nil, err
 	}
 	defer f.Close()
+	files.Lease = f
 	// Should this process be killed before it can record the pid, others then look for the command.
 	if err := a.grant.lease.Starting(); err != nil {
 		a.warn(err.Error())
 	}
-	process, err := a.relay.Start(a.command, env, f)
+	process, err := a.relay.Start(a.command, env, files)
 	if err != nil {
 		return nil, err
 	}
@@ -205,8 +219,6 @@ func (a *attempt) giveUpLease(leftovers []proc.Info) {
 	for _, p := range leftovers {
 		pids = append(pids, p.PID)
 	}
-	claims := a.claim.bytes > 0 || a.grant.kind() != driver.CPU
-	a.warn(leftoverWords(leftovers, claims, lease.ID()))
 	if err := lease.LeaveBehind(pids); err != nil {
 		a.warn(err.Error())
 	}

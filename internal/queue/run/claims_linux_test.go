@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/testenv"
 	"github.com/berth/berth/internal/text/size"
 )
@@ -89,6 +90,32 @@ func TestAVictimIsToldWhoTookItsRoom(t *testing.T) {
 		victim.send().exits(1).says("ran out of memory").says(named).neverSaid("next time")
 		m.expectCause("victim", "out_of_memory")
 	}
+}
+
+func TestErrorsThatGoToAPipe(t *testing.T) {
+	m := newMachine(t, "24GiB")
+	const run = "berth run --mem 2GiB"
+	m.sh("%s --name piped -- hog 30GiB 0 2>&1 | cat", run).exits(0).says("while allocating\nberth: ").says("the job ran out of memory")
+	m.expectCause("piped", "out_of_memory")
+	m.sh(`%s -q -- sh -c 'for i in $(seq 500); do echo $i; echo $i >&2; done' 2>&1 | uniq | sort -nuc`, run).exits(0)
+	m.sh(`%s -q -- sh -c 'head -c 3000000 /dev/zero >&2; echo apart' 2>&1 >apart | wc -c; cat apart`, run).prints("3000000\napart")
+	m.sh("(%s -q -- yes 2>&1; echo $? >status) | head -1; cat status", run).prints("y\n141")
+
+	late := m.sh("%s -q -- sh -c '(%s; echo late) &' 2>&1 | cat", run, until("left")).says("left ")
+	m.touch("left")
+	late.exits(0).says("late")
+
+	orphan := m.sh("%s --name orphan -- sh -c 'echo early; %s; echo late >&2' 2>&1 | cat", run, until("go")).says("early")
+	kill(t, m.await("orphan", ledger.Running).Owner.PID)
+	m.touch("go")
+	orphan.exits(0).says("late")
+}
+
+// As on a terminal, berth cannot read why the job failed.
+func TestARetryClaimsWhatTheJobGrewTo(t *testing.T) {
+	m := newMachine(t, "24GiB")
+	job := m.sh("berth run --retries 1 --mem 1GiB -- sh -c '[ -e tried ] && exit; touch tried; hog 4720MiB %s & read line; kill $!; exit 1'", forever)
+	job.says("the claim grows").send().exits(0).says("trying again, 1 of 1, with a claim of").neverSaid("out of memory")
 }
 
 func TestAJobIsToldOfAGPUThatItWasNotGiven(t *testing.T) {

@@ -102,6 +102,7 @@ func TestWithoutAGPU(t *testing.T) {
 	// The number that shell scripts like to lock stays the caller's.
 	m.sh(`echo mine >f; bash -c 'berth run -- bash -c "cat <&200" 200<f'`).prints("mine")
 	m.sh(`bash -c 'berth run -- bash -c "cat <&3; cat <&202; cat <&203; cat <&700" 3<f 202<f 203<f 700<f | uniq -c'`).prints("4 mine")
+	m.sh(`bash -c 'exec 99<f; ulimit -n 64; berth run -- cat /dev/fd/99'`).prints("mine")
 	m.sh("ulimit -n 64; berth run -- sh -c 'ulimit -n'").prints("64")
 }
 
@@ -117,6 +118,7 @@ func TestTheChildsEnvironment(t *testing.T) {
 		"--gpus 2 --devices 1-2":         gpus[1].UUID + "," + gpus[2].UUID,
 		"--devices " + gpus[1].UUID:      gpus[1].UUID,
 		"--devices 2 --indices":          "2",
+		"--device cuda:1":                gpus[1].UUID,
 		"--devices cpu":                  "",
 	} {
 		m.sh("berth run --indices=false %s -- printenv CUDA_VISIBLE_DEVICES", flags).prints(want)

@@ -79,10 +79,15 @@ func wantsMore(cause jobs.Cause, claim, need int64) bool {
 // for last. With extra, a detached job makes that attempt even if --retries allows no more.
 func (o *Options) nextClaim(last claim, failed jobs.Outcome) (next claim, extra bool) {
 	claims := o.Mem != nil || o.MemAuto
-	if !claims || failed.Whole || !wantsMore(failed.Cause, failed.Claim, failed.Need) {
+	switch {
+	case !claims || failed.Whole:
 		return last, false
+	case wantsMore(failed.Cause, failed.Claim, failed.Need):
+		return claim{bytes: failed.Need}, o.MemAuto
+	case failed.Need > failed.Claim: // it outgrew its claim, whatever else went wrong
+		return claim{bytes: failed.Need}, false
 	}
-	return claim{bytes: failed.Need}, o.MemAuto
+	return last, false
 }
 
 func claimWords(bytes int64) string {

@@ -1,32 +1,57 @@
 package run
 
+// How a wrapper sees the end of an attached job's standard error, which tells whether it ran out
+// of memory. A file is read afterwards, and a pipe or a socket is tapped. A terminal is left alone:
+// a job that wrote to anything else would lose its colours, its pager and its debugger.
+
 import (
 	"io"
+	"io/fs"
 	"os"
+	"sync"
 
+	"github.com/berth/berth/internal/queue/child"
+	"github.com/berth/berth/internal/queue/detach"
 	"github.com/berth/berth/internal/queue/oom"
 )
 
-// followStderr returns a function that reads the end of what has been written to standard error
-// from now on. That is nothing for a terminal or a pipe: berth would have to stand between the
-// command and its output, and the command would then behave differently.
-func followStderr() (end func() []byte) {
-	before, err := os.Stderr.Stat()
-	if err != nil || !before.Mode().IsRegular() {
-		return func() []byte { return nil }
+// followStderr returns the outputs that a command must be given, and a function that reads the end
+// of what it has written to standard error. That function must be called once the command has ended.
+// With mayTap false, only a file is followed.
+func followStderr(mayTap bool) (files child.Files, end func() []byte) {
+	unknown := func() []byte { return nil }
+	stderr, err := os.Stderr.Stat()
+	switch {
+	case err != nil:
+		return files, unknown
+	case stderr.Mode().IsRegular():
+		return files, func() []byte { return endOfStderr(stderr.Size()) }
+	case !mayTap || stderr.Mode()&(fs.ModeNamedPipe|fs.ModeSocket) == 0:
+		return files, unknown
 	}
-	return func() []byte {
-		file, err := os.Open("/dev/fd/2") // anew, since it is open for writing only
-		if err != nil {
-			return nil
-		}
-		defer file.Close()
-		now, err := file.Stat()
-		if err != nil {
-			return nil
-		}
-		from := max(before.Size(), now.Size()-oom.MaxOutput)
-		output, _ := io.ReadAll(io.NewSectionReader(file, from, oom.MaxOutput)) // what could be read still tells
-		return output
+	tap, err := detach.TapStderr(oom.MaxOutput)
+	if err != nil { // as in a container with no shell
+		return files, unknown
 	}
+	files.Stderr = tap.Input
+	if stdout, err := os.Stdout.Stat(); err == nil && os.SameFile(stdout, stderr) {
+		files.Stdout = tap.Input // so that the two keep their order
+	}
+	return files, sync.OnceValue(tap.Finish)
+}
+
+// endOfStderr reads the file that is standard error, from start at the earliest.
+func endOfStderr(start int64) []byte {
+	file, err := os.Open("/dev/fd/2") // anew, since it is open for writing only
+	if err != nil {
+		return nil
+	}
+	defer file.Close()
+	now, err := file.Stat()
+	if err != nil {
+		return nil
+	}
+	from := max(start, now.Size()-oom.MaxOutput)
+	output, _ := io.ReadAll(io.NewSectionReader(file, from, oom.MaxOutput)) // what could be read still tells
+	return output
 }
