@@ -37,7 +37,7 @@ releases the claim. It never signals them; if they pass the claim, it warns.
 The exit status is 0 after a release, 124 if the wait ran out and 125 for an error.`,
 		Example: `  berth claim --mem 20GiB &          # for this shell and all that it starts
   berth claim --pid 4711 --mem 8GiB --devices 1 --json`,
-		Args:        cobra.NoArgs,
+		Args:        refuseClaimArgs,
 		Annotations: map[string]string{usageStatus: strconv.Itoa(run.StatusFailed)},
 	}
 	var o run.Options
@@ -81,6 +81,13 @@ The exit status is 0 after a release, 124 if the wait ran out and 125 for an err
 		return nil
 	}
 	return cmd
+}
+
+func refuseClaimArgs(_ *cobra.Command, args []string) error {
+	if len(args) == 0 {
+		return nil
+	}
+	return fmt.Errorf("berth claim takes only flags, not %q; write a size as --mem 8GiB, or start a command with berth run", args[0])
 }
 
 // printGrant prints one line, so that a reader knows when it has all of it.

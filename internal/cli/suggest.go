@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"os/exec"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -28,6 +29,20 @@ func suggestFlags(cmd *cobra.Command, err error) error {
 	return suggest(err, like)
 }
 
+// otherQueuesWords maps what people know from other queues to berth's commands.
+var otherQueuesWords = map[string][]string{
+	"status": {"ls", "top"},
+	"queue":  {"ls", "top"},
+	"ps":     {"ls", "top"},
+	"submit": {"run --detach"},
+	"add":    {"run --detach"},
+	"sweep":  {"run --param"},
+	"kill":   {"cancel"},
+	"stop":   {"cancel"},
+	"rm":     {"cancel"},
+	"resume": {"release", "retry"},
+}
+
 // suggestCommands adds to the error for an unknown subcommand those that are spelt
 // much like it.
 func suggestCommands(cmd *cobra.Command, args []string, err error) error {
@@ -37,10 +52,16 @@ func suggestCommands(cmd *cobra.Command, args []string, err error) error {
 		return err
 	}
 	typed := args[depth]
+	if meant, known := otherQueuesWords[typed]; known && depth == 0 {
+		return suggest(err, meant)
+	}
 	var like []string
 	for edits := 1; edits <= 2 && len(like) == 0; edits++ {
 		cmd.SuggestionsMinimumDistance = edits
 		like = cmd.SuggestionsFor(typed)
+	}
+	if _, missing := exec.LookPath(typed); missing == nil && depth == 0 && len(like) == 0 {
+		like = []string{"run -- " + typed}
 	}
 	return suggest(err, like)
 }

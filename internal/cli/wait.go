@@ -92,12 +92,16 @@ func (a *app) reportFailures(store *run.Jobs, waited []*jobs.Job) (status int) {
 			a.notef("the status of job %s is lost: %s", j.ID, store.Why(j))
 		case j.State == jobs.Held:
 			a.notef("job %s is held: %s", j.ID, store.Why(j))
+		case j.Cause == jobs.CauseDependency:
+			a.notef("job %s (%s) did not run, since a job that it comes after did not succeed", j.ID, j.Name)
 		case j.Status == jobs.NoStatus:
 			a.notef("job %s (%s) has no status: it is %s", j.ID, j.Name, stateText(j))
 		case j.Cause == jobs.CauseExit:
 			a.notef("job %s (%s) ended with status %d", j.ID, j.Name, j.Status)
+		case j.State == jobs.Failed:
+			a.notef("job %s (%s) ended with status %d: %s", j.ID, j.Name, j.Status, causeText(j.Cause, j.Status))
 		default:
-			a.notef("job %s (%s) ended with status %d: %s", j.ID, j.Name, j.Status, stateText(j))
+			a.notef("job %s (%s) ended with status %d: %s", j.ID, j.Name, j.Status, j.State)
 		}
 		if j.Status == jobs.NoStatus {
 			status = cmp.Or(status, run.StatusFailed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import _command, _cuda
+from . import _command, _cuda, _notebook
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,6 +46,8 @@ class Claim:
         self._holder = holder
         self._owner = os.getpid()
         self._outer_lease = outer_lease
+        self._request: list[str] = []  # its flags
+        self._cell: tuple[str, str] | None = None  # the cell that asked for it, and which run of that
 
     def release(self) -> None:
         """Collects garbage, empties PyTorch's cache, and gives the room to the next in line.
@@ -102,6 +104,9 @@ def claim(
     a machine with no GPU it is host memory, and the device is "cpu". Any other flag of
     `berth claim` is a keyword, as in no_wait=True.
 
+    A notebook's cell that is run again keeps the claim that it made, or replaces it if it now
+    asks for something else.
+
     Raises `berth.Timeout` if there is no room in time. An interrupt leaves the line.
     """
     import json
@@ -109,8 +114,13 @@ def claim(
     if "pid" in flags:
         raise TypeError("berth.claim is for this process; for another, run `berth claim --pid PID`")
     options = {"mem": mem, "gpus": gpus, "devices": devices, "timeout": timeout, "name": name or _script_name(), **flags}
+    request = _command.flags(options)
+    cell = _notebook.running_cell()
+    kept = _keep_or_release_earlier(cell, request)
+    if kept:
+        return kept
     env = outside_own_claims(_cuda.environ())
-    holder = _start([f"--pid={os.getpid()}", *_command.flags(options)], env)
+    holder = _start([f"--pid={os.getpid()}", *request], env)
     try:
         assert holder.stdout and holder.stderr
         with holder.stdout, holder.stderr:
@@ -119,6 +129,8 @@ def claim(
                 message = holder.stderr.read()
                 raise _command.failure(holder.wait(), message)
         granted = Claim(holder, json.loads(grant), env.get(_LEASE))
+        granted._request = request
+        granted._cell = cell
         _held.append(granted)
         _set_lease(granted.id)
         return granted
@@ -140,6 +152,24 @@ def outside_own_claims(env: dict[str, str]) -> dict[str, str]:
             if c._outer_lease:
                 env[_LEASE] = c._outer_lease
     return env
+
+
+def _keep_or_release_earlier(cell: tuple[str, str] | None, request: list[str]) -> Claim | None:
+    """Returns the claim from a cell's last run if it serves this request, and otherwise releases those it made.
+
+    Left alone they would be held twice, or the cell would wait for itself.
+    """
+    if cell is None:
+        return None
+    earlier = [c for c in claims() if c._cell and c._cell[0] == cell[0] and c._cell != cell]
+    for c in earlier:
+        if c._request == request:
+            c._cell = cell
+            return c
+    for c in earlier:
+        _command.show(f"berth: releasing claim {c.id}, which this cell made when it last ran\n".encode())
+        c.release()
+    return None
 
 
 def _start(flags: list[str], env: dict[str, str]) -> Popen[Any]:
@@ -178,7 +208,7 @@ def _relay_messages(holder: Popen[Any]) -> bytes:
         if line.startswith(b"{"):
             return bytes(line)
         _command.show(line)
-        if others:  # a cell that was run twice may be waiting for itself
+        if others:  # it may be waiting for itself
             _command.show(f"berth: this process already holds {others}; berth.claims() has them to release\n".encode())
             others = []
     return b""
@@ -213,8 +243,5 @@ def _free_memory(device: str) -> None:
 
 def _script_name() -> str:
     """Returns what other users see of this process, which is never its arguments."""
-    if "ipykernel" in sys.modules:
-        notebook = os.path.basename(os.environ.get("JPY_SESSION_NAME", ""))
-        return notebook[:50] if notebook.endswith(".ipynb") else "notebook"
-    script = getattr(sys.modules.get("__main__"), "__file__", None)
-    return os.path.basename(script)[:50] if script else "python"
+    script = getattr(sys.modules.get("__main__"), "__file__", None) or "python"
+    return (_notebook.name() or os.path.basename(script))[:50]

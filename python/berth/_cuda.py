@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 
 _DRIVER = "libcuda.so.1"
+_NOT_INITIALIZED = 3
 
 
 def environ() -> dict[str, str]:
@@ -31,8 +32,11 @@ def _started_devices() -> list[str]:
         driver = ctypes.CDLL(_DRIVER, mode=os.RTLD_NOLOAD)
     except OSError:
         return []
+    context = ctypes.c_void_p()
+    if driver.cuCtxGetCurrent(ctypes.byref(context)) == _NOT_INITIALIZED:  # or only before a fork
+        return []
     count = ctypes.c_int()
-    if driver.cuDeviceGetCount(ctypes.byref(count)) != 0:  # not started, or only before a fork
+    if driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
         return []
     names = []
     for index in range(count.value):

@@ -81,6 +81,8 @@ func search(name string) (string, error) {
 		hint = "; give the command and its arguments as separate words, or use sh -c"
 	} else if strings.Contains(name, "=") {
 		hint = "; set variables before berth, or start the command with env"
+	} else if strings.HasPrefix(name, "\u2013") || strings.HasPrefix(name, "\u2014") {
+		hint = "; it starts with a long dash, which a word processor makes of two hyphens, so type -- instead"
 	}
 	return "", &StartError{StatusNotFound, fmt.Sprintf("%q: command not found%s", name, hint)}
 }

@@ -92,7 +92,8 @@ func (js *Jobs) Find(id string) (*jobs.Job, error) {
 		return j, nil
 	}
 	if j := js.isGroup(id); j != nil {
-		return nil, fmt.Errorf("%s is a group, not a job; write --group %[1]s, or see 'berth ls --group %[1]s'", ShellWord(j.Group))
+		return nil, fmt.Errorf("%s is a group, not a job; 'berth ls --group %[1]s' lists its ids, and wait and retry take --group too",
+			ShellWord(j.Group))
 	}
 	switch live, listed := liveLease(id); {
 	case !listed:

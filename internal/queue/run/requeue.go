@@ -116,7 +116,8 @@ func (js *Jobs) warnOfDoomed(queued []*jobs.Job) {
 		}
 		seen[j.Submission] = true
 		if _, failed := js.Dependencies(j.Submission); failed != "" {
-			js.note(fmt.Sprintf("job %s comes after job %s, which has not succeeded; retry that one", j.ID, js.describe(failed)))
+			js.note(fmt.Sprintf("job %s comes after job %s, which has not succeeded; retry that one, "+
+				"or submit this one anew with --after-any", j.ID, js.describe(failed)))
 			return
 		}
 	}

@@ -26,8 +26,11 @@ def outputs(cell):
             yield message["content"]
 
 
-def run(code):
-    shown = list(outputs(client.execute(code)))
+def run(code, cell_id=None):
+    """Runs a cell to its end. JupyterLab and VS Code send its id."""
+    request = client.session.msg("execute_request", {"code": code, "silent": False}, metadata={"cellId": cell_id})
+    client.shell_channel.send(request)
+    shown = list(outputs(request["header"]["msg_id"]))
     assert not any("ename" in content for content in shown), shown
     return shown
 
@@ -43,6 +46,15 @@ try:
         manager.interrupt_kernel()
         assert list(waiting)[-1]["ename"] == "KeyboardInterrupt"
         assert ledger() == [("running", 30)]
+
+    # A cell that is run again keeps its claims, or replaces them. Another cell's are left alone.
+    run("other = berth.claim('1GiB')", "first")
+    for _ in range(2):
+        run("both = [berth.claim('20GiB', no_wait=True) for _ in 'ab']", "second")
+        assert ledger() == [("running", 1), ("running", 20), ("running", 20)]
+    assert "releasing" in run("c = berth.claim('35GiB', no_wait=True)", "second")[0]["text"]
+    assert ledger() == [("running", 1), ("running", 35)]
+    run("other.release(); c.release()")
 
     run("c = berth.claim('30GiB'); assert machine.allocate(c.device, 20) == 40")
     (job,) = top()["jobs"]

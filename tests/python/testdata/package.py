@@ -1,6 +1,7 @@
 """The package and `berth claim`, on GPUs of 24 and 40 GiB. Each case runs in a process of its own."""
 
 import contextlib
+import ctypes
 import io
 import json
 import os
@@ -40,9 +41,11 @@ def test_use_is_counted_once():
 
 
 def test_numbers_before_cuda_starts():
-    os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES="0,1")
+    os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES="0,1", CUDASIM_REPORT="report-%p")
+    ctypes.CDLL("libcuda.so.1")  # as importing torch does
     with berth.claim("30GiB") as c:
         assert (c.device, allocate(c.device, 1)) == ("cuda:1", 40)
+    assert json.loads(pathlib.Path(f"report-{os.getpid()}").read_text())["violations"] == []
 
 
 def test_numbers_after_cuda_has_started():
