@@ -58,6 +58,9 @@ func (r *run) situation() situation {
 // taken is the memory that is live or that reservations hold.
 func (s *situation) taken() int64 { return s.live + s.setAside }
 
+// lendable is what the run could borrow if it were alone. Runs may share a reservation.
+func (s *situation) lendable() int64 { return min(s.parked, max(s.setAside-s.ownSetAside, 0)) }
+
 // room is what the run could take if there were no other.
 func (s *situation) room() int64 {
 	if s.limit == 0 {
@@ -102,8 +105,10 @@ const (
 // admit waits for the run's turn and has it take its memory. Unless it fails, the run
 // must leave the gate.
 func (r *run) admit(ctx context.Context) error {
-	if err := r.gate.joinLine(ctx); err != nil {
-		return err
+	if !r.gate.joinEmptyLine() {
+		if err := r.waitParked(ctx, r.gate.joinLine); err != nil {
+			return err
+		}
 	}
 	defer r.gate.leaveLine()
 	r.patience = patience{}
@@ -118,7 +123,7 @@ func (r *run) admit(ctx context.Context) error {
 			return err
 		case waitForRuns:
 			r.patience = patience{}
-			err = r.gate.awaitChange(ctx)
+			err = r.waitParked(ctx, r.gate.awaitChange)
 		case waitForTensors:
 			err = r.patience.wait(ctx, r.manager.Config())
 		}
@@ -126,6 +131,14 @@ func (r *run) admit(ctx context.Context) error {
 			return err
 		}
 	}
+}
+
+// waitParked lends the run's unused reservation while it waits.
+func (r *run) waitParked(ctx context.Context, wait func(context.Context) error) error {
+	unused, inputs := r.setAside(), r.inputBytes()
+	r.gate.park(unused, inputs)
+	defer r.gate.park(-unused, -inputs)
+	return wait(ctx)
 }
 
 // awaitChange waits for a run to end, but not for long, since callers free tensors too.
@@ -140,7 +153,7 @@ func (g *gate) awaitChange(ctx context.Context) error {
 
 func (r *run) tryToStart() (verdict, error) {
 	now := r.situation()
-	if now.blocked > 0 {
+	if now.blocked > 0 || now.borrowing {
 		return waitForRuns, nil
 	}
 	d := r.demand(now.limit > 0)
@@ -195,7 +208,8 @@ func (r *run) startBesideOthers(now *situation, d *demand) (verdict, error) {
 
 func (r *run) startAlone(now *situation, d *demand) (verdict, error) {
 	room := now.room() - d.outputs
-	if r.patience.isWorthAsking(now.taken()) && d.workspace+d.blocks <= room {
+	outOfReach := now.taken() - now.lendable()
+	if r.patience.isWorthAsking(outOfReach) && d.workspace+d.blocks <= room {
 		if r.takeMemory(r.allocator(), d.workspace, 0) == nil {
 			r.ticket.promise = d.blocks
 			return started, nil
@@ -207,10 +221,10 @@ func (r *run) startAlone(now *situation, d *demand) (verdict, error) {
 	// inputs' values, so the run is tried anyway.
 	r.ticket.measured = false
 	var proof int64
-	if d.peak > room && d.peak <= r.ticket.allowance {
+	if d.peak > room+now.lendable() && d.peak <= r.ticket.allowance {
 		proof = d.peak
 	}
-	if r.patience.isWorthAsking(now.taken()) {
+	if r.patience.isWorthAsking(outOfReach) {
 		err := r.takeMemory(r.allocator(), 0, proof)
 		if err == nil {
 			return started, nil
@@ -218,21 +232,29 @@ func (r *run) startAlone(now *situation, d *demand) (verdict, error) {
 		if !waitingMayCure(err) {
 			return refused, err
 		}
-		r.patience.noteRefusal(err, now.taken())
-	}
-	if !r.patience.isSpent(r.manager.Config()) {
-		return waitForTensors, nil
+		r.patience.noteRefusal(err, outOfReach)
 	}
 
 	// The requests behind this run may hold the models and the reservations that are in
 	// its way, and they cannot end before it does.
-	if r.evictableWeights(now) > 0 || now.setAside > now.ownSetAside {
+	mayOverdraw := r.evictableWeights(now) > 0 || now.setAside > now.ownSetAside
+	isInVain := mayOverdraw && r.waitsInVain(now.gateState, d.peak)
+	if !isInVain && !r.patience.isSpent(r.manager.Config()) {
+		return waitForTensors, nil
+	}
+	if mayOverdraw {
 		if err := r.takeMemory(r.overdraft(), 0, 0); err != nil {
 			return refused, err
 		}
 		return started, nil
 	}
 	return refused, r.patience.refusal
+}
+
+// waitsInVain reports whether the runtime could hold n bytes for the run only if the inputs
+// of the parked runs went.
+func (r *run) waitsInVain(now gateState, n int64) bool {
+	return now.parkedInputs > 0 && n > r.ticket.allowance-now.parkedInputs
 }
 
 // errYielded is why a run got no block when it had to give way to another.
@@ -247,9 +269,10 @@ func (r *run) blockWithinLimit(n int64) (*block, error) {
 	r.gate.block()
 	for !r.gate.yieldIfAllBlocked() {
 		b, err := r.tryForBlock(n)
-		isAlone := r.gate.state().running == 1
+		now := r.gate.state()
+		isAlone := now.running == 1
 		config := r.manager.Config()
-		mayOverdraw := isAlone && r.patience.isSpent(config)
+		mayOverdraw := isAlone && (r.patience.isSpent(config) || r.waitsInVain(now, r.heap.heldBy(&r.usage)+n))
 		if b != nil || err != nil || mayOverdraw {
 			r.gate.unblock()
 			return b, err
@@ -281,6 +304,9 @@ func (r *run) tryForBlock(n int64) (*block, error) {
 	}
 	if n > room && r.heap.hasFreedBlocks(&r.usage) {
 		return r.tryWithoutFreedBlocks(n)
+	}
+	if shortfall := n - room; isAlone && shortfall > 0 && shortfall <= now.lendable() && r.gate.borrow(&r.ticket, shortfall) {
+		return newBlock(r.overdraft(), r.heap.intermediate, berth.Uint8, int(n))
 	}
 	// A run that is alone asks in any case, so that a cache evicts idle models.
 	if (!isAlone && n > room) || (isAlone && !r.patience.isWorthAsking(now.taken())) {

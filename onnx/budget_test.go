@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -175,6 +176,37 @@ func TestReservationsLeaveRoomForRuns(t *testing.T) {
 			defer s.Close()
 			x := testenv.Must(berth.Zeros(s, berth.Float32, 2000))
 			if _, err := outer.Run(t.Context(), s, tensors{"x": x}); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	wg.Wait()
+	if s := r.cpu.Stats(); s.PeakReserved > limit || s.Overdrafts > 0 {
+		t.Errorf("%+v", s)
+	}
+}
+
+// The reservations were made before any run said how much room to leave, and fill the limit.
+func TestRunBorrowsTheReservationsOfThoseBehindIt(t *testing.T) {
+	const limit = 32 * berth.MiB
+	r := newRig(t)
+	r.ok(r.cpu.SetLimit(limit))
+	outer := r.load("outer")
+	r.onSleep(math.MaxInt, runtime.Gosched)
+	var scopes []*berth.Scope
+	for range 3 {
+		s := testenv.Must(r.cpu.Reserve(t.Context(), 10*berth.MiB))
+		defer s.Close()
+		scopes = append(scopes, s)
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	var wg sync.WaitGroup
+	for _, s := range scopes {
+		wg.Go(func() {
+			defer s.Close()
+			x := testenv.Must(berth.Zeros(s, berth.Float32, 2000)) // for 15 MiB
+			if _, err := outer.Run(ctx, s, tensors{"x": x}); err != nil {
 				t.Error(err)
 			}
 		})

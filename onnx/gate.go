@@ -16,6 +16,11 @@ package onnx
 // memory back and joins the line again. If it is the only run, it waits a while for
 // tensors outside any run to go, and then overdraws the limit.
 //
+// A run that waits in line is parked. It cannot use its reservation before the runs ahead
+// of it end, so waiting for that would be in vain. Instead the only run borrows the unused
+// reservations of the parked ones, and no run starts until it has ended. Nor does it wait
+// for their inputs to go.
+//
 // Runs that go side by side leave some slack, for the inputs of the requests behind them.
 // Without a limit, a run waits only while the pool refuses it memory that another run
 // will give back.
@@ -53,6 +58,10 @@ type gateState struct {
 	unmeasured int   // of the running
 	blocked    int   // of the running
 	promised   int64 // what running runs may still take
+
+	parked       int64 // what is unused of the parked runs' reservations
+	parkedInputs int64
+	borrowing    bool // the only run may have taken some of parked
 
 	weights       int64 // of all models
 	cachedWeights int64 // of those that a cache can evict
@@ -101,13 +110,37 @@ func (g *gate) state() gateState {
 	return g.gateState
 }
 
+// park adds what a waiting run holds, or with negative sizes removes it.
+func (g *gate) park(unused, inputs int64) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.parked += unused
+	g.parkedInputs += inputs
+}
+
+// borrow reports whether t's run is the only one and may take n bytes of the parked.
+func (g *gate) borrow(t *ticket, n int64) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.running > 1 || n > g.parked {
+		return false
+	}
+	t.borrows, g.borrowing = true, true
+	return true
+}
+
+// joinEmptyLine is joinLine for the usual case, in which nobody waits.
+func (g *gate) joinEmptyLine() bool {
+	select {
+	case g.head <- struct{}{}:
+		return true
+	default:
+		return false
+	}
+}
+
 // joinLine waits until the caller is at the head of the line, which it must then leave.
 func (g *gate) joinLine(ctx context.Context) error {
-	select {
-	case g.head <- struct{}{}: // the usual case, which needs no channel from ctx
-		return nil
-	default:
-	}
 	select {
 	case g.head <- struct{}{}:
 		return nil
@@ -143,6 +176,7 @@ type ticket struct {
 	allowance int64 // the most that the runtime could ever hold for the run
 
 	measured bool
+	borrows  bool
 	promise  int64 // what is left of it
 }
 
@@ -163,6 +197,9 @@ func (g *gate) leave(t *ticket) {
 	g.promised -= t.promise
 	if !t.measured {
 		g.unmeasured--
+	}
+	if t.borrows {
+		g.borrowing = false
 	}
 	g.mu.Unlock()
 	g.wakeHead()

@@ -164,6 +164,12 @@ func (h *heap) newBlockUnlocking(u *usage, n int64) (*block, error) {
 // more, before it waits for the device although there is room.
 const maxFreedBytes = 256 << 20
 
+func (h *heap) heldBy(u *usage) int64 {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return u.held
+}
+
 func (h *heap) hasFreedBlocks(u *usage) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()

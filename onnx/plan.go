@@ -127,12 +127,16 @@ func (ps *plans) learn(k *planKey, p plan) {
 	ps.largestPeak.Store(max(ps.largestPeak.Load(), p.peak))
 }
 
+func (r *run) inputBytes() (n int64) {
+	for i := range r.in {
+		n += roundUp(int64(r.in[i].buffer.NBytes()))
+	}
+	return n
+}
+
 // demand says what the run needs, going by the latest plans.
 func (r *run) demand(limited bool) demand {
-	var d demand
-	for i := range r.in {
-		d.inputs += roundUp(int64(r.in[i].buffer.NBytes()))
-	}
+	d := demand{inputs: r.inputBytes()}
 	allBound := true
 	for i := range r.out {
 		d.outputs = min(d.outputs+roundUp(r.out[i].foreseenBytes), tooLarge)
