@@ -118,6 +118,7 @@ func (r *run) admit(ctx context.Context) error {
 		case started:
 			r.gate.enter(&r.ticket)
 			r.gate.countRun()
+			r.patience.forgetRefusal()
 			return nil
 		case refused:
 			return err
@@ -238,7 +239,7 @@ func (r *run) startAlone(now *situation, d *demand) (verdict, error) {
 	// The requests behind this run may hold the models and the reservations that are in
 	// its way, and they cannot end before it does.
 	mayOverdraw := r.evictableWeights(now) > 0 || now.setAside > now.ownSetAside
-	isInVain := mayOverdraw && r.waitsInVain(now.gateState, d.peak)
+	isInVain := mayOverdraw && now.limit > 0 && waitsInVain(now, r.ticket.allowance+d.outputs, d.outputs+d.peak)
 	if !isInVain && !r.patience.isSpent(r.manager.Config()) {
 		return waitForTensors, nil
 	}
@@ -251,10 +252,12 @@ func (r *run) startAlone(now *situation, d *demand) (verdict, error) {
 	return refused, r.patience.refusal
 }
 
-// waitsInVain reports whether the runtime could hold n bytes for the run only if the inputs
-// of the parked runs went.
-func (r *run) waitsInVain(now gateState, n int64) bool {
-	return now.parkedInputs > 0 && n > r.ticket.allowance-now.parkedInputs
+// waitsInVain reports whether too little can go while the only run waits for n bytes, of the
+// allowance that it has left. If they fit, it is gaps between blocks that are in the way.
+func waitsInVain(now *situation, allowance, n int64) bool {
+	withinReach := now.room() + now.lendable()
+	mayGo := allowance - now.parkedInputs - withinReach
+	return mayGo < max(n-withinReach, small)
 }
 
 // errYielded is why a run got no block when it had to give way to another.
@@ -268,11 +271,11 @@ func (r *run) blockWithinLimit(n int64) (*block, error) {
 	}
 	r.gate.block()
 	for !r.gate.yieldIfAllBlocked() {
+		now := r.situation() // before the try, so that what goes meanwhile counts in one of them
 		b, err := r.tryForBlock(n)
-		now := r.gate.state()
 		isAlone := now.running == 1
 		config := r.manager.Config()
-		mayOverdraw := isAlone && (r.patience.isSpent(config) || r.waitsInVain(now, r.heap.heldBy(&r.usage)+n))
+		mayOverdraw := isAlone && (r.patience.isSpent(config) || waitsInVain(&now, r.ticket.allowance-r.heap.heldBy(&r.usage), n))
 		if b != nil || err != nil || mayOverdraw {
 			r.gate.unblock()
 			return b, err
@@ -317,6 +320,7 @@ func (r *run) tryForBlock(n int64) (*block, error) {
 	switch {
 	case err == nil:
 		r.gate.redeem(&r.ticket, n)
+		r.patience.forgetRefusal()
 		return b, nil
 	case !waitingMayCure(err):
 		return nil, err
@@ -361,6 +365,9 @@ func (p *patience) isWorthAsking(taken int64) bool {
 }
 
 func (p *patience) noteRefusal(err error, taken int64) { p.refusal, p.takenAtRefusal = err, taken }
+
+// forgetRefusal is for a run that goes on to ask for something else.
+func (p *patience) forgetRefusal() { p.refusal = nil }
 
 func (p *patience) isSpent(c berth.Config) bool { return p.waited >= retryTime(c) }
 

@@ -19,7 +19,7 @@ package onnx
 // A run that waits in line is parked. It cannot use its reservation before the runs ahead
 // of it end, so waiting for that would be in vain. Instead the only run borrows the unused
 // reservations of the parked ones, and no run starts until it has ended. Nor does it wait
-// for their inputs to go.
+// for tensors to go if all but a few are its own or the inputs of parked runs.
 //
 // Runs that go side by side leave some slack, for the inputs of the requests behind them.
 // Without a limit, a run waits only while the pool refuses it memory that another run

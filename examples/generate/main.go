@@ -40,11 +40,11 @@ func main() {
 	}
 	g.count, g.stop = *count, *stop
 	texts, err := g.generateAll(context.Background(), prompts)
+	for _, tokens := range texts { // one that failed is empty
+		fmt.Println(tokens)
+	}
 	if err := errors.Join(err, g.model.Close()); err != nil {
 		log.Fatal(err)
-	}
-	for _, tokens := range texts {
-		fmt.Println(tokens)
 	}
 }
 

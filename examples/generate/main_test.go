@@ -3,6 +3,7 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"os"
@@ -10,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/berthtest"
@@ -27,6 +29,28 @@ func TestMatchesTransformers(t *testing.T) {
 	}
 	for _, dtype := range []string{"float32", "float16"} {
 		t.Run(dtype, func(t *testing.T) { checkModel(t, filepath.Join(dir, dtype)) })
+	}
+	t.Run("reservations fill the limit", func(t *testing.T) { checkFullLimit(t, filepath.Join(dir, "float32.onnx")) })
+}
+
+// Late in a text, a step needs more than its own reservation has left. The Manager's retries
+// never end, so a step that waited for the room of the texts behind it would wait for ever.
+func checkFullLimit(t *testing.T, path string) {
+	m := berthtest.New(t).Manager()
+	config := m.Config()
+	config.Retries, config.RetryWait, config.Sleep = 1, time.Hour, nil
+	g := testenv.Must(newGenerator(m, "cpu", berth.GiB, path))
+	defer g.model.Close()
+	g.count, g.stop = 128, -1
+	prompts := [][]int64{{3}, {4}}
+	limit := g.model.MemoryHeld() + 2*g.roomFor(prompts[0]) + 64*berth.KiB
+	if err := errors.Join(m.SetConfig(config), g.handle.SetLimit(limit)); err != nil {
+		t.Fatal(err)
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
+	defer cancel()
+	if _, err := g.generateAll(ctx, prompts); err != nil {
+		t.Error(err)
 	}
 }
 
