@@ -36,6 +36,10 @@ var (
 	remotePace = pace{8 << 20, 8} // each read pays for a round trip
 )
 
+// maxReadsInPlace is the number of tensors in a window beyond which one read and a copy
+// cost less than a read for each.
+const maxReadsInPlace = 64
+
 // A queue is the jobs of one device.
 type queue struct {
 	*loader
@@ -161,7 +165,7 @@ func (w *worker) fillWindow(j job) error {
 		w.addWorkers()
 	}
 	needsBuffer := func(s segment) bool { return !w.canReadInPlace(s.target) }
-	if !isCold && !slices.ContainsFunc(j.segments, needsBuffer) {
+	if !isCold && len(j.segments) <= maxReadsInPlace && !slices.ContainsFunc(j.segments, needsBuffer) {
 		for _, s := range j.segments {
 			if err := s.withSpan(func(span transfer.Span) error { return w.readInPlace(s, span) }); err != nil {
 				return w.file.Blame(s.src, err)
@@ -188,10 +192,11 @@ func (w *worker) fillWindow(j job) error {
 
 func (w *worker) readInPlace(s segment, span transfer.Span) error {
 	data, _ := span.Slice(s.At, s.Size).Bytes()
-	if err := s.Record.ReadAt(data, s.Offset); err != nil {
+	if err := w.checker.Read(s.Record, s.Offset, data); err != nil {
 		return err
 	}
-	return w.checkAndFix(s, data)
+	s.Fix.Apply(data, s.src.DType)
+	return nil
 }
 
 func (w *worker) readWindow(j job, isCold bool) error {

@@ -78,6 +78,11 @@ func (l *loader) planRuns(targets []*target, windowSize int64) ([][]job, error) 
 // windows of at most size bytes. It cuts between elements only.
 func packWindows(segments []segment, size int64) []job {
 	var windows []job
+	var total int64
+	for _, s := range segments {
+		total += s.Size
+	}
+	parts := make([]segment, 0, len(segments)+int(2*total/size)) // of all the windows, one after another
 	for _, rest := range segments {
 		element := rest.src.Source().DType.Size()
 		for rest.Size > 0 {
@@ -87,7 +92,8 @@ func packWindows(segments []segment, size int64) []job {
 			w := &windows[len(windows)-1]
 			part := rest
 			part.Size = min(rest.Size, (w.from+size-rest.start())/element*element)
-			w.segments = append(w.segments, part)
+			parts = append(parts, part)
+			w.segments = parts[len(parts)-len(w.segments)-1:]
 			w.to = part.start() + part.Size
 			rest.Offset += part.Size
 			rest.At += part.Size
