@@ -34,6 +34,7 @@ type evidence struct {
 	asked  int64 // its first claim
 	claim  int64 // its last; 0 for whole GPUs or no claim
 	most   int64 // the largest claim that is worth making
+	card   int64 // the size of the largest device that it had
 	unseen int64 // what a claim must hold beyond the peak
 
 	sampled, unknown bool // as in watch
@@ -123,6 +124,10 @@ func (e *evidence) judgeShortage(shortage oom.Report) verdict {
 		if e.auto && e.claim > 0 { // a little more each time, so that its reruns come to an end
 			v.need = e.withinReach(sizing.WithMargin(e.claim))
 		}
+	case e.claim == 0 && !e.onHost && e.card < e.most:
+		v.warnings = []string{ranOut + " with a whole GPU to itself, but the machine has a larger one"}
+		v.need = min(sizing.Raise(e.card, wanted), e.most)
+		v.summary += e.adviceWords(v.need)
 	case e.claim == 0 && !e.onHost:
 		v.warnings = []string{ranOut + " with a whole GPU to itself; it needs a larger GPU, or to use less"}
 	default:

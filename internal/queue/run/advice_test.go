@@ -1,6 +1,7 @@
 package run
 
 import (
+	"cmp"
 	"strings"
 	"syscall"
 	"testing"
@@ -45,6 +46,7 @@ func TestJudge(t *testing.T) {
 		{evidence{status: 1, claim: 8 * gib, peak: 400 * mib, output: torch}, short, 12 * gib, "next time try --mem 12GiB"},
 		{evidence{status: 1, claim: gib, peak: gib, refused: 10 * gib}, short, 11 * gib, "next time try --mem 11GiB"},
 		{evidence{status: 1, claim: 20 * gib, peak: 20 * gib, output: torch}, short, 0, "so leave out --mem"},
+		{evidence{status: 1, peak: 7 * gib, card: 8 * gib, output: torch}, short, 12 * gib, "a larger one | sampled peak 7.0 GiB; next time try --mem 12GiB"},
 		{evidence{status: 1, peak: 23 * gib, output: torch}, short, 0, "or to use less | sampled peak 23.0 GiB"},
 		{evidence{status: 1, claim: 8 * gib, peak: gib, output: torch, intruders: taker}, short, 8 * gib, "past its own claim) | sampled peak 1.0 GiB of 8.0 GiB"},
 		{evidence{status: 137, claim: 8 * gib, peak: gib, kernelKilled: true}, short, 8 * gib, "with --ram | sampled peak 1.0 GiB of 8.0 GiB"},
@@ -55,7 +57,7 @@ func TestJudge(t *testing.T) {
 			over, 17 * gib, `promised to job abc "big.py" of user 61001; ask for --mem 17GiB or more | sampled peak 15.0 GiB of 4.0 GiB; next time try --mem 17GiB`},
 	} {
 		e := c.e
-		e.asked, e.most, e.sampled = e.claim, 23*gib, true
+		e.asked, e.most, e.card, e.sampled = e.claim, 23*gib, cmp.Or(e.card, 24*gib), true
 		v := e.judge()
 		said := strings.Join(append(v.warnings, v.summary), " | ")
 		if v.cause != c.cause || v.need != c.need || !strings.HasSuffix(said, c.says) || strings.Contains(said, "out of memory") != (c.cause == short) {

@@ -97,6 +97,7 @@ func (a *attempt) run() (result, error) {
 		a.warn(leftoverWords(leftovers, a.hasClaim(), lease.ID()))
 	}
 	e.leftovers = len(leftovers) > 0
+	e.card = largest
 	a.addEvidence(e, w, limit)
 	return a.conclude(r, e, w), nil
 }

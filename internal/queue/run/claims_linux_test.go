@@ -2,7 +2,6 @@ package run
 
 import (
 	"encoding/json"
-	"fmt"
 	"math/rand/v2"
 	"os"
 	"regexp"
@@ -254,81 +253,53 @@ func TestAJobThatRanShortIsRunAgainWithMore(t *testing.T) {
 	}
 }
 
-// runWithLiars runs jobs of three users, of which every fifth takes several times its claim,
-// and returns how many honest ones failed.
-func runWithLiars(m *machine, label string, line func(rng *rand.Rand, lies bool) string) (failed int) {
+func TestAJobThatRanShortMovesToALargerGPU(t *testing.T) {
+	m := newMachine(t, "24GiB,24GiB,40GiB")
+	for i, c := range []struct {
+		flags, need string
+		status      int
+	}{{"--mem auto", "30GiB", 0}, {"--mem auto", "39GiB", 0}, {"--retries 1", "30GiB", 0}, {"--mem auto", "41GiB", 1}} {
+		id := m.sh("mkdir %d; cd %[1]d; berth run --detach --devices 0,1,2 %s -- hog %s 0", i, c.flags, c.need).exits(0).word()
+		m.sh("berth wait %s", id).exits(c.status)
+		if j := m.ls(id)[0]; j.Attempts < 2 || j.Devices[0] != "cuda:2" {
+			t.Errorf("with %s, a job of %s ended as %#v", c.flags, c.need, j)
+		}
+	}
+}
+
+// Jobs of three users, of which every fifth takes several times its claim. bench/claims counts the
+// failures under the other modes, which depend on the machine's speed.
+func TestLiarsCannotHarmOthersUnderTheDriversLimit(t *testing.T) {
+	m := newMachine(t, "24GiB,24GiB,24GiB", true)
 	rng := rand.New(rand.NewPCG(5, 6))
+	lies := func(i int) bool { return i%5 == 4 }
 	shells := make([]*shell, scaled(25, 200))
 	for i := range shells {
-		shells[i] = m.as(&users[i%3], "%s", line(rng, i%5 == 4))
+		claim := 2 + rng.IntN(9)
+		takes := claim
+		if lies(i) {
+			claim, takes = 2+rng.IntN(3), 8+rng.IntN(8)
+		}
+		shells[i] = m.as(&users[i%3], "berth run --enforce driver --mem %dGiB -- hog %dMiB %.3f %.3f",
+			claim, takes<<10-600, rng.Float64()/5, rng.Float64()/5)
 	}
-	stopped := 0
 	for i, s := range shells {
-		switch {
-		case s.status() == 0:
-		case i%5 == 4:
-			stopped++
-		default:
-			failed++
+		if lies(i) {
+			s.exits(1).says("ran out of memory")
+		} else {
+			s.exits(0)
 		}
-	}
-	m.t.Logf("%s: %d of %d honest jobs failed, and %d of %d liars", label, failed, len(shells)*4/5, stopped, len(shells)/5)
-	return failed
-}
-
-func TestLiarsOnGPUs(t *testing.T) {
-	modes := []string{EnforceDriver}
-	if testenv.Long() { // the counts of these depend on the machine's speed
-		modes = append(modes, EnforceWatch, EnforceOff)
-	}
-	for _, mode := range modes {
-		t.Run(mode, func(t *testing.T) {
-			failed := runWithLiars(newMachine(t, "24GiB,24GiB,24GiB", true), mode, func(rng *rand.Rand, lies bool) string {
-				claim := 2 + rng.IntN(9)
-				takes := claim
-				if lies {
-					claim, takes = 2+rng.IntN(3), 8+rng.IntN(8)
-				}
-				seconds := float64(scaled(1, 10)) / 5
-				return fmt.Sprintf("berth run --enforce %s --mem %dGiB -- hog %dMiB %.3f %.3f", mode, claim, takes<<10-600, seconds*rng.Float64(), seconds*rng.Float64())
-			})
-			if mode == EnforceDriver && failed > 0 {
-				t.Error("an honest job failed")
-			}
-		})
 	}
 }
 
-func TestLiarsInHostMemory(t *testing.T) {
-	t.Run("one", func(t *testing.T) {
-		m := newMachine(t, "")
-		kills := m.limit(512)
-		honest := m.sh("berth run --mem 350MiB -- sh -c 'read line; dd if=/dev/zero of=/dev/null bs=300M count=1'").says("started")
-		m.sh("berth run --name liar --mem 50MiB -- sh -c 'dd if=/dev/zero bs=300M count=1 | sleep %s'", forever).exits(137)
-		honest.send().exits(0)
-		m.expectCause("liar", "over_claim")
-		if kills() > 0 {
-			t.Error("the kernel killed a process")
-		}
-	})
-	if !testenv.Long() {
-		return
-	}
-	for _, mode := range []string{EnforceWatch, EnforceOff} {
-		t.Run(mode, func(t *testing.T) {
-			m := newMachine(t, "", true)
-			kills := m.limit(3072) // the waiting wrappers live there too
-			runWithLiars(m, mode, func(rng *rand.Rand, lies bool) string {
-				claim := 100 + rng.IntN(200)
-				takes := claim - 20
-				if lies {
-					claim, takes = 100, 400+rng.IntN(400)
-				}
-				// dd holds its buffer until the pipe is read.
-				return fmt.Sprintf(`berth run --enforce %s --mem %dMiB --headroom 5%% -- bash -o pipefail -c 'sleep %.3f; dd if=/dev/zero bs=%dM count=1 | (head -c1; sleep %.3f; wc -c)'`,
-					mode, claim, 2*rng.Float64(), takes, 2*rng.Float64())
-			})
-			t.Logf("the kernel killed %d processes", kills())
-		})
+func TestALiarInHostMemory(t *testing.T) {
+	m := newMachine(t, "")
+	kills := m.limit(512)
+	honest := m.sh("berth run --mem 350MiB -- sh -c 'read line; dd if=/dev/zero of=/dev/null bs=300M count=1'").says("started")
+	m.sh("berth run --name liar --mem 50MiB -- sh -c 'dd if=/dev/zero bs=300M count=1 | sleep %s'", forever).exits(137)
+	honest.send().exits(0)
+	m.expectCause("liar", "over_claim")
+	if kills() > 0 {
+		t.Error("the kernel killed a process")
 	}
 }

@@ -107,7 +107,7 @@ func (d *dispatcher) waiterFor(p pick, old *waiter, histories map[string][]jobs.
 		}
 		return histories[key]
 	})
-	if isCurrent && old.claim.bytes == w.claim.bytes {
+	if isCurrent && old.claim.bytes == w.claim.bytes && old.claim.largest == w.claim.largest {
 		old.claim = w.claim
 		old.sizedBy = w.sizedBy
 		return old, nil

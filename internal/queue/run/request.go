@@ -97,6 +97,9 @@ func (req *request) devices(machine *backends.Set) ([]ledger.Device, error) {
 
 // forLedger returns the request in the ledger's terms, without the job's identity.
 func (req *request) forLedger(devices []ledger.Device, c claim) ledger.Request {
+	if c.largest {
+		devices = largestOf(devices, req.count())
+	}
 	ask := ledger.Request{
 		Devices:     devices,
 		Count:       req.count(),

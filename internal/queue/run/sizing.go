@@ -4,6 +4,8 @@ package run
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 
 	"github.com/berth/berth/internal/queue/jobs"
 	"github.com/berth/berth/internal/queue/ledger"
@@ -17,6 +19,8 @@ type claim struct {
 	bytes int64  // 0 is whole GPUs, or nothing in host memory
 	why   string // how berth chose it, or "" if the user did
 	trim  sizing.Trim
+	// largest is for whole GPUs: a smaller one is known not to be enough, so only the largest will do.
+	largest bool
 }
 
 // claimOf returns what a job's next attempt asks for on any of devices. Calling history reads the
@@ -27,10 +31,11 @@ func (req *request) claimOf(j *jobs.Job, devices []ledger.Device, history func()
 		// It may be far too much, but the job is known to need what it had last time.
 		took := j.Last.Ended.Sub(j.Last.Started)
 		c = claim{bytes: j.Claim, trim: sizing.Trim{Allowed: j.Claim > 0, Floor: max(j.Last.Peak, j.Last.Claim), After: 2 * took}}
+		c.largest = j.Claim == 0
 	case req.MemAuto:
 		c = req.guessClaim(j, devices, history())
 	default:
-		c = claim{bytes: req.mem()}
+		c = claim{bytes: req.mem(), largest: req.Mem == nil && j.Last.Cause == jobs.CauseOutOfMemory}
 	}
 	// Only for such a job is a wrong guess made good by another attempt.
 	c.trim.Allowed = c.trim.Allowed && req.MemAuto && !j.Attached
@@ -53,7 +58,7 @@ func (req *request) guessClaim(j *jobs.Job, devices []ledger.Device, history []j
 		}
 	}
 	why := fmt.Sprintf("--mem auto chose %s: %s", claimWords(choice.Bytes), choice.Why)
-	return claim{bytes: choice.Bytes, why: why, trim: choice.Trim}
+	return claim{bytes: choice.Bytes, why: why, trim: choice.Trim, largest: choice.Bytes == 0 && !choice.Unseen}
 }
 
 func sizingRun(run jobs.Run) sizing.Run {
@@ -79,8 +84,9 @@ func wantsMore(cause jobs.Cause, claim, need int64) bool {
 // for last. With extra, a detached job makes that attempt even if --retries allows no more.
 func (o *Options) nextClaim(last claim, failed jobs.Outcome) (next claim, extra bool) {
 	claims := o.Mem != nil || o.MemAuto
+	hadTheLargest := failed.Whole && failed.Need == 0
 	switch {
-	case !claims || failed.Whole:
+	case !claims || hadTheLargest:
 		return last, false
 	case wantsMore(failed.Cause, failed.Claim, failed.Need):
 		return claim{bytes: failed.Need}, o.MemAuto
@@ -114,4 +120,16 @@ func (o *Options) largestClaim(devices []ledger.Device) int64 {
 		largest = max(largest, share*(float64(total)*(1-headroom)-float64(d.Reserved)))
 	}
 	return int64(largest) / size.MiB * size.MiB
+}
+
+// largestOf returns the count largest of devices, and all others of about their size, in their order.
+func largestOf(devices []ledger.Device, count int) []ledger.Device {
+	totals := map[string]int64{}
+	for _, d := range devices {
+		totals[d.UUID], _, _ = d.Memory() // one that cannot be read has no room
+	}
+	ascending := slices.Sorted(maps.Values(totals))
+	least := ascending[max(0, len(ascending)-count)]
+	least -= least / 20 // cards of one class differ a little
+	return slices.DeleteFunc(slices.Clone(devices), func(d ledger.Device) bool { return totals[d.UUID] < least })
 }
