@@ -65,6 +65,7 @@ The exit status is 0 after a release, 124 if the wait ran out and 125 for an err
 		out := run.ClaimOutput{Output: run.Output{Stderr: a.err, Quiet: *quiet}}
 		if forPython {
 			out.Stderr = a.out
+			standApart(*warningsFD)
 		}
 		out.Granted = func(g run.Granted) (run.Output, error) {
 			if err := a.printGrant(g, *pid, *asJSON || forPython); err != nil {
@@ -81,6 +82,21 @@ The exit status is 0 after a release, 124 if the wait ran out and 125 for an err
 		return nil
 	}
 	return cmd
+}
+
+// standApart leaves the session of the Python process, whose Ctrl-C or notebook's interrupt must
+// not release the claim, and closes the descriptors that came from it, except keep.
+func standApart(keep int) {
+	_, _ = unix.Setsid() // it fails only for one that already leads a group
+	open, _ := os.ReadDir("/dev/fd")
+	for _, entry := range open {
+		fd, _ := strconv.Atoi(entry.Name())
+		flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0)
+		inherited := err == nil && flags&unix.FD_CLOEXEC == 0
+		if inherited && fd > unix.Stderr && fd != keep {
+			_ = unix.Close(fd)
+		}
+	}
 }
 
 func refuseClaimArgs(_ *cobra.Command, args []string) error {

@@ -12,6 +12,7 @@ import (
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/queue/monitor"
 	"github.com/berth/berth/internal/queue/settings"
+	"github.com/berth/berth/internal/system/users"
 	"github.com/berth/berth/internal/text"
 )
 
@@ -44,7 +45,7 @@ share one line.`,
 		if time.Duration(interval) < 100*time.Millisecond {
 			return usageError(cmd, fmt.Errorf("--interval is %s; the shortest is 100ms", time.Duration(interval)))
 		}
-		if cmd.Flags().Changed("user") && !monitor.UserExists(*user) {
+		if cmd.Flags().Changed("user") && !users.Exists(*user) {
 			return usageError(cmd, fmt.Errorf("there is no user %q on this machine", text.Truncate(*user, 40)))
 		}
 		live := isTerminal(a.out) && term.IsTerminal(int(os.Stdin.Fd())) && !*once && !*asJSON

@@ -6,12 +6,12 @@ import os
 import sys
 
 from . import _command, _cuda, _notebook
+from ._holder import Holder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from datetime import timedelta
-    from subprocess import Popen
     from typing import Any
 
     from typing_extensions import Self
@@ -37,7 +37,7 @@ class Claim:
     bytes: int | None
     """The claim on each device, or None if they are held whole."""
 
-    def __init__(self, holder: Popen[Any], grant: dict[str, Any], outer_lease: str | None) -> None:
+    def __init__(self, holder: Holder, grant: dict[str, Any], outer_lease: str | None) -> None:
         self.id = grant["id"]
         self.device = grant["device"]
         self.devices = grant["devices"]
@@ -66,7 +66,7 @@ class Claim:
         finally:
             remaining = claims()
             _set_lease(remaining[-1].id if remaining else self._outer_lease)
-            if _stop(self._holder) != 0:  # it was killed, and a claim outlives that
+            if self._holder.stop() != 0:  # it was killed, and a claim outlives that
                 _command.run(["cancel", "--", self.id])
 
     def __enter__(self) -> Self:
@@ -109,8 +109,6 @@ def claim(
 
     Raises `berth.Timeout` if there is no room in time. An interrupt leaves the line.
     """
-    import json
-
     if "pid" in flags:
         raise TypeError("berth.claim is for this process; for another, run `berth claim --pid PID`")
     options = {"mem": mem, "gpus": gpus, "devices": devices, "timeout": timeout, "name": name or _script_name(), **flags}
@@ -120,9 +118,10 @@ def claim(
     if kept:
         return kept
     env = outside_own_claims(_cuda.environ())
-    holder = _start([f"--pid={os.getpid()}", *request], env)
+    holder = Holder([f"--pid={os.getpid()}", *request], env)
     try:
-        assert holder.stdout and holder.stderr
+        import json  # while the holder starts
+
         with holder.stdout, holder.stderr:
             grant = _relay_messages(holder)
             if not grant:
@@ -135,7 +134,7 @@ def claim(
         _set_lease(granted.id)
         return granted
     except BaseException:
-        _stop(holder)
+        holder.stop()
         raise
 
 
@@ -172,37 +171,8 @@ def _keep_or_release_earlier(cell: tuple[str, str] | None, request: list[str]) -
     return None
 
 
-def _start(flags: list[str], env: dict[str, str]) -> Popen[Any]:
-    import fcntl
-    import subprocess
-
-    # Warnings that come after the grant go straight to this process's standard error, so that
-    # no thread has to wait for them: a thread would make fork unsafe.
-    try:
-        later = fcntl.fcntl(2, fcntl.F_DUPFD_CLOEXEC, 3)
-    except OSError:  # a daemon has closed it
-        later = os.open(os.devnull, os.O_WRONLY)
-    command = [_command.executable(), "claim", f"--warnings-fd={later}", *flags]
-    try:
-        # In a session of its own, or Ctrl-C and Jupyter's interrupt would release the claim.
-        return subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            pass_fds=[later],
-            start_new_session=True,
-            env=env,
-        )
-    except OSError as error:
-        raise _command.Error(f"cannot run {command[0]}: {error}") from error
-    finally:
-        os.close(later)
-
-
-def _relay_messages(holder: Popen[Any]) -> bytes:
+def _relay_messages(holder: Holder) -> bytes:
     """Shows the place in line until the holder prints its grant. Returns that, or nothing if it failed."""
-    assert holder.stdout
     others = claims()
     for line in holder.stdout:
         if line.startswith(b"{"):
@@ -212,11 +182,6 @@ def _relay_messages(holder: Popen[Any]) -> bytes:
             _command.show(f"berth: this process already holds {others}; berth.claims() has them to release\n".encode())
             others = []
     return b""
-
-
-def _stop(holder: Popen[Any]) -> int:
-    holder.terminate()
-    return holder.wait()
 
 
 def _set_lease(lease: str | None) -> None:

@@ -7,7 +7,6 @@ package run
 import (
 	"cmp"
 	"fmt"
-	osuser "os/user"
 	"regexp"
 	"slices"
 	"strconv"
@@ -19,6 +18,7 @@ import (
 	"github.com/berth/berth/internal/queue/oom"
 	"github.com/berth/berth/internal/queue/sizing"
 	"github.com/berth/berth/internal/system/proc"
+	"github.com/berth/berth/internal/system/users"
 	"github.com/berth/berth/internal/text"
 	"github.com/berth/berth/internal/text/size"
 )
@@ -231,11 +231,7 @@ func jobWords(j ledger.Job) string {
 	if j.UID < 0 {
 		return words
 	}
-	owner := strconv.Itoa(j.UID)
-	if account, err := osuser.LookupId(owner); err == nil {
-		owner = account.Username
-	}
-	return words + " of user " + owner
+	return words + " of user " + users.Name(j.UID)
 }
 
 // listWords joins the first few parts, and counts the rest.

@@ -18,6 +18,7 @@ import (
 	"github.com/berth/berth/internal/queue/jobs"
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/system/proc"
+	"github.com/berth/berth/internal/system/users"
 	"github.com/berth/berth/internal/text"
 )
 
@@ -191,7 +192,7 @@ func (c *canceller) aimAtLease(id string) {
 	case !listed:
 		c.report("", c.unknown(id))
 	case lease.UID != os.Geteuid() && os.Geteuid() != 0:
-		c.report("", fmt.Errorf("job %s belongs to another user (uid %d); you can cancel only your own", id, lease.UID))
+		c.report("", fmt.Errorf("job %s belongs to another user (%s); you can cancel only your own", id, users.Name(lease.UID)))
 	case !proc.Visible(lease.Owner) && !lease.Dispatched:
 		c.report("", fmt.Errorf("job %s runs outside this container; cancel it there", id))
 	case !belongsTo(target, lease.UID):

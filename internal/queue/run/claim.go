@@ -22,6 +22,7 @@ import (
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/queue/torchenv"
 	"github.com/berth/berth/internal/system/proc"
+	"github.com/berth/berth/internal/system/users"
 	"github.com/berth/berth/internal/text"
 	"github.com/berth/berth/internal/text/size"
 )
@@ -116,7 +117,7 @@ func (h *holder) findProcess() error {
 		return fmt.Errorf("there is no process %d to hold a claim for; give a running one with --pid", h.pid)
 	}
 	if uid, known := proc.Owner(h.pid); known && uid != os.Getuid() {
-		return fmt.Errorf("process %d belongs to another user (uid %d); you can claim only for your own", h.pid, uid)
+		return fmt.Errorf("process %d belongs to another user (%s); you can claim only for your own", h.pid, users.Name(uid))
 	}
 	if h.Name == "" {
 		h.Name = process.Name

@@ -13,6 +13,7 @@ import (
 
 	"github.com/berth/berth/internal/queue/jobs"
 	"github.com/berth/berth/internal/queue/ledger"
+	"github.com/berth/berth/internal/system/users"
 	"github.com/berth/berth/internal/text"
 	"github.com/berth/berth/internal/text/errtext"
 )
@@ -100,7 +101,7 @@ func (js *Jobs) Find(id string) (*jobs.Job, error) {
 		return nil, fmt.Errorf("no such job: %q is not in %s, where yours are kept for %d days after they end%s",
 			id, js.Store().Dir(), jobs.Keep/(24*time.Hour), Offer(js.Known(), id))
 	case live.UID != os.Geteuid():
-		return nil, fmt.Errorf("job %s belongs to another user (uid %d), and its log and status are private", id, live.UID)
+		return nil, fmt.Errorf("job %s belongs to another user (%s), and its log and status are private", id, users.Name(live.UID))
 	}
 	return nil, fmt.Errorf("%s has no record here: it is a program's own claim, or a job with another XDG_STATE_HOME", id)
 }

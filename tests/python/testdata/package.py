@@ -160,9 +160,32 @@ def test_it_warns_and_never_kills():
         assert b"was cancelled" in os.pread(log.fileno(), 4096, 0)
 
 
+def test_the_holder_keeps_no_descriptor():
+    reader, writer = os.pipe()
+    os.set_inheritable(writer, True)
+    with berth.claim("1GiB"):
+        os.close(writer)
+        os.set_blocking(reader, False)
+        assert os.read(reader, 1) == b""
+
+
+def test_in_a_daemon():
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    saved = [os.dup(fd) for fd in range(3)]
+    os.closerange(0, 3)
+    try:
+        c = berth.claim("1GiB")
+    finally:
+        for fd, copy in enumerate(saved):
+            os.dup2(copy, fd)
+    assert ledger() == [("running", 1)] and berth.claims() == [c]
+    c.release()
+    assert ledger() == []
+
+
 def test_a_killed_holder():
     c = berth.claim("1GiB")
-    c._holder.kill()
+    os.kill(c._holder.pid, signal.SIGKILL)
     c._holder.wait()
     assert ledger() == [("running", 1)]
     c.release()
