@@ -12,6 +12,7 @@ import (
 
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/queue/advice"
 	"github.com/berth/berth/internal/queue/child"
 	"github.com/berth/berth/internal/queue/childenv"
 	"github.com/berth/berth/internal/queue/cudalimit"
@@ -19,6 +20,7 @@ import (
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/queue/sizing"
 	"github.com/berth/berth/internal/queue/torchenv"
+	"github.com/berth/berth/internal/queue/watch"
 	"github.com/berth/berth/internal/system/proc"
 	"github.com/berth/berth/internal/text"
 )
@@ -72,7 +74,7 @@ func (a *attempt) run() (result, error) {
 	}
 	defer finishOutput()
 	w := a.newWatch(mode, devices)
-	around := newSurroundings(lease, a.machine, a.warn)
+	around := watch.NewSurroundings(lease, a.machine, a.warn)
 
 	var r result
 	r.Devices = backends.Names(devices)
@@ -87,17 +89,17 @@ func (a *attempt) run() (result, error) {
 	e := a.wait(process, w, around, devices)
 	r.Ended = time.Now()
 
-	if e.status != 0 && e.over == nil {
-		e.intruders, e.kernelKilled = around.atFailure()
+	if e.Status != 0 && e.Over == nil {
+		e.Intruders, e.KernelKilled = around.AtFailure()
 	}
 	leftovers := process.Leftovers()
 	a.giveUpLease(leftovers)
 	finishOutput() // before berth's last words, and after the lease, since the reader may be slow
 	if len(leftovers) > 0 {
-		a.warn(leftoverWords(leftovers, a.hasClaim(), lease.ID()))
+		a.warn(advice.Leftovers(leftovers, a.hasClaim(), lease.ID()))
 	}
-	e.leftovers = len(leftovers) > 0
-	e.card = largest
+	e.Leftovers = len(leftovers) > 0
+	e.Card = largest
 	a.addEvidence(e, w, limit)
 	return a.conclude(r, e, w), nil
 }
@@ -129,18 +131,17 @@ func (a *attempt) claimSettings(mode string, limit *cudalimit.Limit) []string {
 	return assignments
 }
 
-func (a *attempt) newWatch(mode string, devices []driver.Device) *watch {
-	w := &watch{
-		lease: a.grant.lease, devices: len(devices), claim: a.claim.bytes,
-		enforce: mode != EnforceOff, auto: a.MemAuto, trim: a.claim.trim,
-		busy: func() bool { return false }, say: a.say, warn: a.warn, onSettled: a.onSettled,
-		settler: sizing.Settler{After: a.claim.trim.After, Host: a.grant.kind() == driver.CPU},
-		passed:  map[string]bool{},
+func (a *attempt) newWatch(mode string, devices []driver.Device) *watch.Watch {
+	w := &watch.Watch{
+		Lease: a.grant.lease, Devices: len(devices), Claim: a.claim.bytes,
+		Enforce: mode != EnforceOff, Auto: a.MemAuto, Trim: a.claim.trim,
+		Busy: func() bool { return false }, Say: a.say, Warn: a.warn, OnSettled: a.onSettled,
+		Settler: sizing.Settler{After: a.claim.trim.After, Host: a.grant.kind() == driver.CPU},
 	}
 	// Under the driver's limit, only an attempt that has none yet can be given another size.
-	w.trim.Allowed = w.trim.Allowed && (mode != EnforceDriver || a.claim.bytes == 0 || a.grant.kind() != driver.CUDA)
+	w.Trim.Allowed = w.Trim.Allowed && (mode != EnforceDriver || a.claim.bytes == 0 || a.grant.kind() != driver.CUDA)
 	if sensor, ok := devices[0].(driver.Sensor); ok && a.MemAuto && a.claim.bytes == 0 {
-		w.busy = func() bool { return sensor.Sense().Load > 0 } // on a whole GPU, the load is the job's
+		w.Busy = func() bool { return sensor.Sense().Load > 0 } // on a whole GPU, the load is the job's
 	}
 	return w
 }
@@ -169,36 +170,36 @@ func (a *attempt) start(env []string, files child.Files) (*child.Process, error)
 }
 
 // wait watches the command until it has ended, and ends it if it must.
-func (a *attempt) wait(process *child.Process, w *watch, around *surroundings, devices []driver.Device) *evidence {
-	e := &evidence{}
+func (a *attempt) wait(process *child.Process, w *watch.Watch, around *watch.Surroundings, devices []driver.Device) *advice.Evidence {
+	e := &advice.Evidence{}
 	ended := make(chan struct{})
 	var helpers sync.WaitGroup
 	helpers.Go(func() {
-		e.over = w.run(ended)
-		if e.over != nil {
+		e.Over = w.Run(ended)
+		if e.Over != nil {
 			a.terminate(process, 0) // its victim may allocate at any moment
 		}
 	})
 	helpers.Go(func() {
 		select {
 		case <-ended:
-		case e.stopped = <-a.stops:
+		case e.Stopped = <-a.stops:
 			a.terminate(process, Grace)
 		}
 	})
-	go around.run(ended)
+	go around.Run(ended)
 	finishRecheck := recheckDriver(devices, func(err error) {
 		a.warn(err.Error())
 		a.terminate(process, Grace)
 	})
-	e.status, e.signal = process.Wait()
+	e.Status, e.Signal = process.Wait()
 	if finishRecheck() != nil {
-		e.status, e.signal = StatusFailed, 0
+		e.Status, e.Signal = StatusFailed, 0
 	}
 	close(ended)
 	helpers.Wait()
-	if e.status == 0 { // it finished before it could be ended
-		e.over = nil
+	if e.Status == 0 { // it finished before it could be ended
+		e.Over = nil
 	}
 	return e
 }
@@ -226,49 +227,39 @@ func (a *attempt) giveUpLease(leftovers []proc.Info) {
 }
 
 // addEvidence adds what was asked for and what the watch saw.
-func (a *attempt) addEvidence(e *evidence, w *watch, limit *cudalimit.Limit) {
-	e.onHost = a.grant.kind() == driver.CPU
-	e.auto = a.MemAuto
-	e.asked, e.claim = a.claim.bytes, w.claim
-	e.most = a.largestClaim(ledger.Devices(a.grant.devices...))
+func (a *attempt) addEvidence(e *advice.Evidence, w *watch.Watch, limit *cudalimit.Limit) {
+	e.OnHost = a.grant.kind() == driver.CPU
+	e.Auto = a.MemAuto
+	e.Asked, e.Claim = a.claim.bytes, w.Claim
+	e.Most = a.largestClaim(ledger.Devices(a.grant.devices...))
 	if a.Cap && a.grant.kind() == driver.CUDA {
-		e.unseen = torchenv.ContextBytes // the cap sets that much aside, whatever the context took
+		e.Unseen = torchenv.ContextBytes // the cap sets that much aside, whatever the context took
 	}
-	e.sampled, e.unknown, e.peak = w.sampled, w.unknown, w.settler.Peak
-	if w.devices > 1 {
-		e.peakDevice = w.peakDevice
+	e.Sampled, e.Unknown, e.Peak = w.Sampled, w.Unknown, w.Settler.Peak
+	if w.Devices > 1 {
+		e.PeakDevice = w.PeakDevice
 	}
-	if e.status != 0 {
-		e.output = a.outputEnd()
+	if e.Status != 0 {
+		e.Output = a.outputEnd()
 	}
 	if limit != nil {
-		e.refused = limit.Wanted()
+		e.Refused = limit.Wanted()
 	}
 }
 
 // conclude says how the attempt ended, and completes its result.
-func (a *attempt) conclude(r result, e *evidence, w *watch) result {
-	v := e.judge()
-	r.Status, r.signal = e.status, e.signal
-	r.Cause, r.Need = v.cause, v.need
-	r.Peak, r.PeakAt = e.peak, w.settler.PeakAt
-	r.Claim = e.claim
-	r.Whole = e.claim == 0 && !e.onHost
-	for _, warning := range v.warnings {
+func (a *attempt) conclude(r result, e *advice.Evidence, w *watch.Watch) result {
+	v := e.Judge()
+	r.Status, r.signal = e.Status, e.Signal
+	r.Cause, r.Need = v.Cause, v.Need
+	r.Peak, r.PeakAt = e.Peak, w.Settler.PeakAt
+	r.Claim = e.Claim
+	r.Whole = e.Claim == 0 && !e.OnHost
+	for _, warning := range v.Warnings {
 		a.warn(warning)
 	}
-	a.say(endMessage(r) + "; " + v.summary)
+	a.say(endMessage(r) + "; " + v.Summary)
 	return r
-}
-
-func plainCause(r result) jobs.Cause {
-	switch {
-	case r.signal != 0:
-		return jobs.CauseSignal
-	case r.Status != 0:
-		return jobs.CauseExit
-	}
-	return ""
 }
 
 func startMessage(devices []driver.Device, waited time.Duration) string {

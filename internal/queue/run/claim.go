@@ -21,6 +21,7 @@ import (
 	"github.com/berth/berth/internal/queue/child"
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/queue/torchenv"
+	"github.com/berth/berth/internal/queue/watch"
 	"github.com/berth/berth/internal/system/proc"
 	"github.com/berth/berth/internal/system/users"
 	"github.com/berth/berth/internal/text"
@@ -220,7 +221,7 @@ func (h *holder) hold(ctx context.Context) {
 		h.recordOrphans(tops)
 		h.sample()
 		h.lookForStrays()
-		nextLook = began.Add(max(claimLook, restAfter(time.Since(began), false)))
+		nextLook = began.Add(max(claimLook, watch.RestAfter(time.Since(began), false)))
 	}
 }
 

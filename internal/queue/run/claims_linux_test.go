@@ -56,6 +56,7 @@ func (s *shell) neverSaid(text string) *shell {
 }
 
 func TestAClaimGrowsIntoFreeRoom(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	m.hold("neighbour", "--mem 4GiB").says("started")
 	grower := m.sh("exec berth run --mem 4GiB -- hog 15GiB %s", forever).says("holds").says("the claim grows")
@@ -64,6 +65,7 @@ func TestAClaimGrowsIntoFreeRoom(t *testing.T) {
 }
 
 func TestAJobThatTakesPromisedRoomIsEnded(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	honest := m.sh("berth run --name honest --mem 16GiB -- sh -c 'read line; hog 15GiB 0'").says("started")
 	m.sh("berth run --name liar --mem 4GiB -- sh -c 'hog 15GiB %s & wait'", forever).
@@ -73,6 +75,7 @@ func TestAJobThatTakesPromisedRoomIsEnded(t *testing.T) {
 }
 
 func TestNoJobIsEndedOnUseThatCannotBeAttributed(t *testing.T) {
+	t.Parallel()
 	for _, quirk := range []string{"nopids", "wddm"} {
 		m := newMachine(t, "24GiB")
 		m.env = append(m.env, "CUDASIM_QUIRKS="+quirk)
@@ -82,6 +85,7 @@ func TestNoJobIsEndedOnUseThatCannotBeAttributed(t *testing.T) {
 }
 
 func TestAVictimIsToldWhoTookItsRoom(t *testing.T) {
+	t.Parallel()
 	for taker, named := range map[string]string{"berth run --enforce off --name liar --mem 4GiB --": `"liar"`, "": "outside the queue"} {
 		m := newMachine(t, "24GiB")
 		victim := m.sh("berth run --name victim --mem 16GiB -- sh -c 'read line; hog 15GiB 0'").says("started")
@@ -92,6 +96,7 @@ func TestAVictimIsToldWhoTookItsRoom(t *testing.T) {
 }
 
 func TestErrorsThatGoToAPipe(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	const run = "berth run --mem 2GiB"
 	m.sh("%s --name piped -- hog 30GiB 0 2>&1 | cat", run).exits(0).says("while allocating\nberth: ").says("the job ran out of memory")
@@ -112,12 +117,14 @@ func TestErrorsThatGoToAPipe(t *testing.T) {
 
 // As on a terminal, berth cannot read why the job failed.
 func TestARetryClaimsWhatTheJobGrewTo(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	job := m.sh("berth run --retries 1 --mem 1GiB -- sh -c '[ -e tried ] && exit; touch tried; hog 4720MiB %s & read line; kill $!; exit 1'", forever)
 	job.says("the claim grows").send().exits(0).says("trying again, 1 of 1, with a claim of").neverSaid("out of memory")
 }
 
 func TestAJobIsToldOfAGPUThatItWasNotGiven(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB,24GiB")
 	for _, flags := range []string{"--devices 0 --mem 2GiB", "--devices cpu"} {
 		m.sh("berth run %s -- env CUDA_VISIBLE_DEVICES=1 hog 1GiB %s", flags, forever).says("on cuda:1, a GPU that it was not given")
@@ -125,6 +132,7 @@ func TestAJobIsToldOfAGPUThatItWasNotGiven(t *testing.T) {
 }
 
 func TestAJobInsideAnotherIsNotItsUse(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB,24GiB")
 	m.sh("berth run --devices cpu --mem 200MiB -- berth run --mem 4GiB -- hog 1GiB 0.5").exits(0).says("started on cuda:").neverSaid("warning")
 	m.hold("neighbour", "--devices 0 --mem 12GiB").says("started")
@@ -133,6 +141,7 @@ func TestAJobInsideAnotherIsNotItsUse(t *testing.T) {
 
 // The inner job must not wait behind one that waits for the outer job's memory.
 func TestAJobInsideAHostJobPassesThoseThatItsParentBlocks(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	m.limit(1024)
 	outer := m.sh("berth run --devices cpu --mem 600MiB -- sh -c 'read line; berth run --mem 4GiB -- hog 1GiB 0'").says("started")
@@ -142,6 +151,7 @@ func TestAJobInsideAHostJobPassesThoseThatItsParentBlocks(t *testing.T) {
 }
 
 func TestJAXAndTensorFlowAreTold(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	for line, want := range map[string]string{
 		"berth run --mem 1GiB":               "false true",
@@ -155,6 +165,7 @@ func TestJAXAndTensorFlowAreTold(t *testing.T) {
 }
 
 func TestEnforceDriver(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	m.sh("berth run --enforce driver --mem 4GiB -- hog 3GiB 0").exits(0)
 	m.sh("berth run --enforce driver --name liar --mem 4GiB -- hog 5GiB 0 2>&1 | cat").says("the job ran out of memory").says("try --mem 6GiB").exits(0)
@@ -171,6 +182,7 @@ func TestEnforceDriver(t *testing.T) {
 }
 
 func TestTheKernelsKillIsRecognised(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "")
 	m.limit(256)
 	m.sh("berth run --name large --mem 64MiB -- dd if=/dev/zero of=/dev/null bs=1G count=1").exits(137).says("ran out of memory")
@@ -180,6 +192,7 @@ func TestTheKernelsKillIsRecognised(t *testing.T) {
 }
 
 func TestProcessesLeftBehindKeepTheClaim(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	first := m.sh("berth run --mem 20GiB -- bash -c 'exec 200>&-; hog 19GiB %[1]s %[1]s &'", forever).exits(0).says("left 1 process running")
 	m.sh("berth run --no-wait --mem 20GiB -- true").exits(124)
@@ -190,6 +203,7 @@ func TestProcessesLeftBehindKeepTheClaim(t *testing.T) {
 
 // The command kills its wrapper as soon as it can, which is often before its pid is recorded.
 func TestAWrapperKilledAtTheFork(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	source := `#include <signal.h>
 #include <stdio.h>
@@ -211,6 +225,7 @@ int main(void) { kill(getppid(), SIGKILL); close(200); printf("%d %s ready\n", g
 }
 
 func TestAClaimOutlivesItsDirectory(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	m.hold("first", "--mem 20GiB").says("started")
 	for range 5 {
@@ -219,6 +234,7 @@ func TestAClaimOutlivesItsDirectory(t *testing.T) {
 }
 
 func TestMemAutoLearnsFromTheSameCommand(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	check(t, os.WriteFile(m.path("train"), []byte("#!/bin/sh\nexec hog 4720MiB 0.5"), 0o755))
 	m.sh("berth run --mem auto -- ./train").exits(0).says("chose a whole GPU")
@@ -226,6 +242,7 @@ func TestMemAutoLearnsFromTheSameCommand(t *testing.T) {
 }
 
 func TestASweepPacksOnceAPeakHasSettled(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	m.sh("berth run --mem auto --group g --param seed=1,2,3,4 -- sh -c 'exec hog 4GiB %s' {seed}", forever).exits(0)
 	testenv.Eventually(t, "all four to run at once", func() bool {
@@ -241,6 +258,7 @@ func TestASweepPacksOnceAPeakHasSettled(t *testing.T) {
 }
 
 func TestAJobThatRanShortIsRunAgainWithMore(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	m.sh("berth run --mem auto -- hog 1GiB 0.5").exits(0)
 	m.sh("berth wait $(berth run --detach --name auto --enforce driver --mem auto -- hog 9GiB 0)").exits(0)
@@ -254,6 +272,7 @@ func TestAJobThatRanShortIsRunAgainWithMore(t *testing.T) {
 }
 
 func TestAJobThatRanShortMovesToALargerGPU(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB,24GiB,40GiB")
 	for i, c := range []struct {
 		flags, need string
@@ -270,6 +289,7 @@ func TestAJobThatRanShortMovesToALargerGPU(t *testing.T) {
 // Jobs of three users, of which every fifth takes several times its claim. bench/claims counts the
 // failures under the other modes, which depend on the machine's speed.
 func TestLiarsCannotHarmOthersUnderTheDriversLimit(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB,24GiB,24GiB", true)
 	rng := rand.New(rand.NewPCG(5, 6))
 	lies := func(i int) bool { return i%5 == 4 }
@@ -293,6 +313,7 @@ func TestLiarsCannotHarmOthersUnderTheDriversLimit(t *testing.T) {
 }
 
 func TestALiarInHostMemory(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "")
 	kills := m.limit(512)
 	honest := m.sh("berth run --mem 350MiB -- sh -c 'read line; dd if=/dev/zero of=/dev/null bs=300M count=1'").says("started")

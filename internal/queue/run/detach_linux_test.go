@@ -22,6 +22,7 @@ func until(name string) string { return "until [ -e " + name + " ]; do sleep 0.0
 func (m *machine) touch(name string) { check(m.t, os.WriteFile(m.path(name), nil, 0o644)) }
 
 func TestDetach(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	// Reading the id through a pipe returns only if the job keeps no end of it.
 	submit := m.sh(`umask 0; echo $(berth run --detach --name a --mem 20GiB -- sh -c 'echo one; cat; echo two >&2; %s; echo "three$BERTH_DETACHED"; exit 4' 2>&1)`, until("go"))
@@ -62,6 +63,7 @@ func TestDetach(t *testing.T) {
 }
 
 func TestUnknownIDs(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "")
 	m.hold("here", "")
 	id := m.await("here", ledger.Running).ID
@@ -76,6 +78,7 @@ func TestUnknownIDs(t *testing.T) {
 }
 
 func TestLostIDs(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "")
 	a := m.sh("berth run --detach --name First -- true").exits(0).word()
 	b := m.sh("berth run --detach --name 'x\033[2J' -- sleep %s", forever).exits(0).word()
@@ -89,6 +92,7 @@ func TestLostIDs(t *testing.T) {
 }
 
 func TestAKilledSupervisor(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "")
 	id := m.sh("berth run --detach --name a -- sh -c '%s; echo done'", until("go")).exits(0).word()
 	kill(t, m.await("a", ledger.Running).Owner.PID)
@@ -98,6 +102,7 @@ func TestAKilledSupervisor(t *testing.T) {
 }
 
 func TestCancel(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	running := m.sh("berth run --detach --name a --mem 20GiB -- sh -c 'hog 18GiB %s; echo next line'", forever).exits(0).word()
 	waiting := m.sh("berth run --detach --mem 20GiB -- touch started").exits(0).word()
@@ -116,6 +121,7 @@ func (m *machine) enter() {
 }
 
 func TestDetachedJobsInJSON(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "")
 	var got struct {
 		ID, Text string
@@ -171,6 +177,7 @@ func TestANestedJobGetsTERMOnce(t *testing.T) {
 }
 
 func TestCancelSparesTheShellsOtherChildren(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "")
 	// Start times are counted in hundredths of a second, and pids may wrap around.
 	s := m.sh("sleep %s & echo $!; sleep 0.05; exec berth run --name a -- sleep %[1]s", forever)
@@ -181,6 +188,7 @@ func TestCancelSparesTheShellsOtherChildren(t *testing.T) {
 }
 
 func TestOnlyTheOwnerCancels(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB", true)
 	ann, bob := &users[1], &users[2]
 	first := m.as(ann, "berth run --detach --mem 20GiB -- sleep %s", forever).exits(0).word()
@@ -197,6 +205,7 @@ func TestOnlyTheOwnerCancels(t *testing.T) {
 }
 
 func TestRootCancelsAnyJob(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB", true)
 	ann := &users[1]
 	ids := strings.Fields(m.as(ann, `berth run --retries 3 --param i=1,2,3 -- sh -c '[ {i} = 3 ] || exec sleep %s'`, forever).exits(0).stdout())

@@ -1,7 +1,7 @@
 package run
 
 // How a job is held to its claim. Under watch, its wrapper samples it and ends it if it takes
-// room that is promised to another job: see watch.go. Under driver it is watched too, but a
+// room that is promised to another job: see package watch. Under driver it is watched too, but a
 // library inside its processes refuses the allocation first.
 
 import (

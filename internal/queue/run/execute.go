@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/queue/advice"
 	"github.com/berth/berth/internal/queue/detach"
 	"github.com/berth/berth/internal/queue/jobs"
 	"github.com/berth/berth/internal/queue/ledger"
@@ -102,7 +103,7 @@ func (e *execution) run() {
 		e.result = result{Outcome: e.record.snapshot().Last.Outcome}
 		e.result.Ended = time.Now()
 		e.result.Status, e.result.signal = statusOf(err)
-		e.result.Cause = plainCause(e.result)
+		e.result.Cause = advice.PlainCause(e.result.Status, e.result.signal)
 		return
 	}
 	if e.result.Cause == jobs.CauseTimeLimit && e.result.Status == 0 {

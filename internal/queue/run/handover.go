@@ -8,15 +8,10 @@ package run
 // side dies before that, the lease ends with its last descriptor and the job still waits.
 
 import (
-	"encoding/binary"
 	"encoding/json"
 	"errors"
-	"io"
 	"os"
-	"syscall"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/internal/queue/detach"
 	"github.com/berth/berth/internal/queue/jobs"
@@ -78,7 +73,7 @@ func startWrapper(view *jobs.View, j *jobs.Job) (*wrapperProcess, error) {
 	}
 	defer logInput.Close()
 	defer logFinished.Close()
-	ours, theirs, err := socketPair()
+	ours, theirs, err := detach.SocketPair(wrapperPatience)
 	if err != nil {
 		return nil, err
 	}
@@ -86,7 +81,7 @@ func startWrapper(view *jobs.View, j *jobs.Job) (*wrapperProcess, error) {
 	w := &wrapperProcess{jobID: j.ID, revision: j.Number, socket: ours}
 	w.pid, err = detach.Self([]string{WrapCommand, store.Dir(), j.ID}, env.Variables, theirs, logInput, logFinished)
 	if err == nil {
-		err = send(ours, view.Export(j), nil)
+		err = detach.Send(ours, view.Export(j), nil)
 	}
 	if err != nil {
 		w.dismiss()
@@ -103,91 +98,16 @@ func (w *wrapperProcess) handOver(lease *ledger.Lease, h handover) (started bool
 	file, err := lease.File()
 	if err == nil {
 		message, _ := json.Marshal(h)
-		err = errors.Join(send(w.socket, message, file), file.Close())
+		err = errors.Join(detach.Send(w.socket, message, file), file.Close())
 	}
 	if err != nil {
 		lease.Release()
 		return false
 	}
 	lease.Forget()
-	_, _, err = receive(w.socket)
+	_, _, err = detach.Receive(w.socket)
 	return err == nil
 }
 
 // dismiss makes a wrapper that has no lease leave.
 func (w *wrapperProcess) dismiss() { _ = w.socket.Close() }
-
-// socketPair returns two connected sockets, of which the first gives up after wrapperPatience.
-func socketPair() (ours, theirs *os.File, err error) {
-	syscall.ForkLock.RLock() // macOS cannot make them closed on exec in one step
-	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM, 0)
-	if err == nil {
-		unix.CloseOnExec(fds[0])
-		unix.CloseOnExec(fds[1])
-	}
-	syscall.ForkLock.RUnlock()
-	if err != nil {
-		return nil, nil, os.NewSyscallError("socketpair", err)
-	}
-	patience := unix.NsecToTimeval(int64(wrapperPatience))
-	_ = unix.SetsockoptTimeval(fds[0], unix.SOL_SOCKET, unix.SO_RCVTIMEO, &patience)
-	_ = unix.SetsockoptTimeval(fds[0], unix.SOL_SOCKET, unix.SO_SNDTIMEO, &patience)
-	return os.NewFile(uintptr(fds[0]), "wrapper"), os.NewFile(uintptr(fds[1]), "starter"), nil
-}
-
-const lengthBytes = 4
-
-// send writes a message after its length, and with file unless that is nil.
-func send(socket *os.File, message []byte, file *os.File) error {
-	data := append(binary.BigEndian.AppendUint32(nil, uint32(len(message))), message...)
-	var rights []byte
-	if file != nil {
-		rights = unix.UnixRights(int(file.Fd()))
-	}
-	for len(data) > 0 {
-		n, err := unix.SendmsgN(int(socket.Fd()), data, rights, nil, 0)
-		if errors.Is(err, unix.EINTR) {
-			continue
-		}
-		if err != nil {
-			return os.NewSyscallError("sendmsg", err)
-		}
-		data, rights = data[n:], nil
-	}
-	return nil
-}
-
-// receive reads what send wrote.
-func receive(socket *os.File) (message []byte, file *os.File, err error) {
-	length := make([]byte, lengthBytes)
-	control := make([]byte, unix.CmsgSpace(4))
-	var n, controlLength int
-	for {
-		n, controlLength, _, _, err = unix.Recvmsg(int(socket.Fd()), length, control, 0)
-		if !errors.Is(err, unix.EINTR) {
-			break
-		}
-	}
-	if err != nil {
-		return nil, nil, os.NewSyscallError("recvmsg", err)
-	}
-	if _, err := io.ReadFull(socket, length[n:]); err != nil {
-		return nil, nil, err
-	}
-	message = make([]byte, binary.BigEndian.Uint32(length))
-	_, err = io.ReadFull(socket, message)
-	return message, receivedFile(control[:controlLength]), err
-}
-
-func receivedFile(control []byte) *os.File {
-	messages, err := unix.ParseSocketControlMessage(control)
-	if err != nil || len(messages) == 0 {
-		return nil
-	}
-	fds, err := unix.ParseUnixRights(&messages[0])
-	if err != nil || len(fds) == 0 {
-		return nil
-	}
-	unix.CloseOnExec(fds[0])
-	return os.NewFile(uintptr(fds[0]), "lease")
-}

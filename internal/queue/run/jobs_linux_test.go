@@ -90,6 +90,7 @@ func (m *machine) boot(host, id string) {
 }
 
 func TestEveryJobIsRemembered(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	m.sh(`echo 'exit $2' >train.sh; berth run --mem 2GiB -- sh train.sh "a b" 3`).exits(3)
 	m.sh("berth run --mem 99GiB -- true").exits(125)
@@ -107,6 +108,7 @@ func TestEveryJobIsRemembered(t *testing.T) {
 }
 
 func TestASweep(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	const job = `--param n=1,2,3,4 --param 'code=0,3' --name 'r{n}' -- sh -c 'mkdir one && rmdir one && [ -e fixed ] || { echo "bad $0 $KEY{x}"; exit $1; }' {n} {code}`
 	m.sh("berth run --dry-run %s | wc -l", job).prints("8")
@@ -140,6 +142,7 @@ func TestASweep(t *testing.T) {
 }
 
 func TestCommandsFromAFile(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	m.sh(`printf '# c\r\necho 1 >>out\r\n\r\necho 2 >>out\r\necho 3 >>out' | berth run --from - | xargs berth wait`).exits(0)
 	if got := m.read("out"); got != "1 2 3" {
@@ -149,6 +152,7 @@ func TestCommandsFromAFile(t *testing.T) {
 }
 
 func TestMaxRunningAndHolds(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "")
 	m.sh("berth run --group g --max-running 2 --param i=1,2,3,4 -- sh -c '%s'", until("go{i}")).exits(0)
 	m.become("[running running waiting waiting]", "--group g")
@@ -166,6 +170,7 @@ func TestMaxRunningAndHolds(t *testing.T) {
 }
 
 func TestABlockedJobHoldsNoRoom(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	first := m.hold("first", "--mem 1GiB").says("started")
 	id := m.ls()[0].ID
@@ -179,6 +184,7 @@ func TestABlockedJobHoldsNoRoom(t *testing.T) {
 }
 
 func TestRetries(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "")
 	const third = `sh -c 'echo >>$0; echo try; [ $(wc -l <$0) = 3 ]'`
 	m.sh("berth run --retries 5 -- %s a | wc -l", third).prints("3").says("trying again, 2 of 5")
@@ -196,6 +202,7 @@ func TestRetries(t *testing.T) {
 }
 
 func TestTimeLimits(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	m.sh("berth run --time 50ms -- sleep %s", forever).exits(143).says("time limit")
 	m.are("[failed time_limit 143]")
@@ -210,6 +217,7 @@ func TestTimeLimits(t *testing.T) {
 }
 
 func TestPriorityAndRAM(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	gate := m.hold("gate", "").says("started")
 	for _, priority := range []int{0, -1, 5, 0} {
@@ -231,6 +239,7 @@ func TestPriorityAndRAM(t *testing.T) {
 }
 
 func TestAPreemptibleJobGivesWayAndComesBack(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	id := m.detach("--preemptible -- sh -c '%s'", until("go"))
 	urgent := m.hold("urgent", "").says("started")
@@ -242,6 +251,7 @@ func TestAPreemptibleJobGivesWayAndComesBack(t *testing.T) {
 }
 
 func TestLogsOnlyGrow(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "")
 	id := m.detach("-q -- sh -c 'echo one; echo two >/dev/stderr; echo $PYTHONUNBUFFERED >/dev/stdout; (%s; echo late) &'", until("go"))
 	m.sh("berth wait %s && berth logs %[1]s | grep -v ^berth:", id).prints("one\ntwo\n1")
@@ -250,6 +260,7 @@ func TestLogsOnlyGrow(t *testing.T) {
 }
 
 func TestAJobKeepsItsSubmittersSettings(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	gate := m.hold("gate", "").says("started")
 	m.detach("-- true") // the dispatcher has other settings
@@ -259,6 +270,7 @@ func TestAJobKeepsItsSubmittersSettings(t *testing.T) {
 }
 
 func TestWaitingJobsAreRecords(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	gate := m.hold("gate", "").says("started")
 	m.sh("seq 2000 | sed 's/.*/true/' | berth run --group many --from - >/dev/null").exits(0)
@@ -274,6 +286,7 @@ func TestWaitingJobsAreRecords(t *testing.T) {
 }
 
 func TestARestart(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	m.boot("box", "first")
 	m.sh("berth run --group g --param i=1,2 -- sh -c ': {i}; %s'", until("go")).exits(0)
@@ -288,6 +301,7 @@ func TestARestart(t *testing.T) {
 }
 
 func TestAShutdownLeavesJobsLostAndNotFailed(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	m.sh(`printf '#!/bin/sh\necho stopping; exit 1\n' >bin/systemctl; chmod +x bin/systemctl`).exits(0)
 	m.sh("berth run --retries 3 --param i=1 -- sh -c 'echo up{i}; exec sleep %s'", forever).exits(0)
@@ -297,6 +311,7 @@ func TestAShutdownLeavesJobsLostAndNotFailed(t *testing.T) {
 }
 
 func TestAHomeSharedBetweenMachines(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	m.boot("far", "far")
 	running, waiting := m.detach("-- sh -c '%s'", until("go")), m.detach("-- false")
@@ -313,6 +328,7 @@ func TestAHomeSharedBetweenMachines(t *testing.T) {
 }
 
 func TestAnAllocationHasItsOwnDispatcher(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB,24GiB")
 	in := func(job, gpu int) string {
 		return fmt.Sprintf("export SLURM_JOB_ID=%d SLURM_CPUS_ON_NODE=2 SLURM_JOB_GPUS=%d CUDA_VISIBLE_DEVICES=%[2]d;", job, gpu)
@@ -333,6 +349,7 @@ func TestAnAllocationHasItsOwnDispatcher(t *testing.T) {
 }
 
 func TestAContainersJobsAreHeldWhenItEnds(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "")
 	if m.sh("unshare -pf --mount-proc true").status() != 0 {
 		t.Skip("cannot make a PID namespace")
@@ -347,6 +364,7 @@ func TestAContainersJobsAreHeldWhenItEnds(t *testing.T) {
 }
 
 func TestAJobDetachedInsideAnother(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB,24GiB")
 	outer := m.sh(`berth run --name outer --devices 0 -- sh -c 'berth run --group g --mem 20GiB --param i=1,2,3 -- sh -c ": {i}; %s"; read line'`, until("go"))
 	m.become("[running running waiting]", "--group g")
@@ -361,6 +379,7 @@ func TestAJobDetachedInsideAnother(t *testing.T) {
 }
 
 func TestALimitOnProcesses(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "", true)
 	ann := &user{61010, "022"}
 	m.as(ann, `exec bash -c 'ulimit -u 120; berth run --group g --max-running 99 --param i=$(seq -s, 16) -- sh -c ": {i}; exec sleep 0.3" && berth wait --group g'`).exits(0)
@@ -371,6 +390,7 @@ func TestALimitOnProcesses(t *testing.T) {
 }
 
 func TestOthersSeeOnlyTheScript(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB", true)
 	m.as(&users[0], `echo 'sleep %s' >train.sh; berth run --group hunter1 --param p=hunter2,hunter3 -- sh train.sh {p}`, forever).exits(0)
 	m.await("train.sh", ledger.Waiting)
@@ -380,6 +400,7 @@ func TestOthersSeeOnlyTheScript(t *testing.T) {
 }
 
 func TestShellWord(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "")
 	for _, word := range []string{"plain", "", "a b", "it's", "$(x)", "é", "a\nb\x1b[2J'\\\xff1"} {
 		m.env = append(m.env, "LINE=printf %s. "+ShellWord(word))

@@ -18,6 +18,7 @@ import (
 const forever = "1000000"
 
 func TestRefusalsComeBeforeAnyWaiting(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB,8GiB")
 	m.hold("all", "--gpus 2")
 	m.await("all", ledger.Running)
@@ -90,6 +91,7 @@ func TestRefusalsComeBeforeAnyWaiting(t *testing.T) {
 }
 
 func TestWithoutAGPU(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "")
 	m.sh("echo in | berth run -- cat").prints("in").says("no GPU").says("started on cpu")
 	m.sh("berth run --mem 1MiB sh -c 'exit 3' --mem 2").exits(3).says("claims host memory").says("exit 3 after")
@@ -107,6 +109,7 @@ func TestWithoutAGPU(t *testing.T) {
 }
 
 func TestTheChildsEnvironment(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB,16GiB,80GiB")
 	gpus := m.gpus()
 	for flags, want := range map[string]string{
@@ -153,6 +156,7 @@ func TestTheChildsEnvironment(t *testing.T) {
 }
 
 func TestSixteenJobsThatAllocateLate(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB,24GiB")
 	var jobs []*shell
 	for range 16 {
@@ -185,6 +189,7 @@ func TestSixteenJobsThatAllocateLate(t *testing.T) {
 }
 
 func TestUsedMemoryIsCountedOnce(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	m.env = append(m.env, "CUDASIM_CONTEXT=0")
 	m.sh("berth run --mem 8GiB -- hog 6GiB %s", forever).says("holds")
@@ -197,6 +202,7 @@ func TestUsedMemoryIsCountedOnce(t *testing.T) {
 }
 
 func TestOrderOfPreference(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB,24GiB,24GiB,24GiB")
 	m.sh("CUDA_VISIBLE_DEVICES=1 hog 22GiB %s", forever).says("holds")
 	for _, want := range []string{"cuda:0", "cuda:3", "cuda:2"} {
@@ -206,6 +212,7 @@ func TestOrderOfPreference(t *testing.T) {
 }
 
 func TestWholeGPUs(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB,24GiB,24GiB")
 	m.sh("CUDA_VISIBLE_DEVICES=0 hog 1MiB %s", forever).says("holds")
 	small := m.hold("small", "--mem 1GiB --devices 1").says("started")
@@ -217,6 +224,7 @@ func TestWholeGPUs(t *testing.T) {
 }
 
 func TestAnOverdueJobIsNotPassed(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB,24GiB")
 	check(t, os.WriteFile(m.path("berth.toml"), []byte(`max_wait = "1ms"`), 0o644))
 	m.env = append(m.env, "BERTH_CONFIG="+m.path("berth.toml"))
@@ -231,12 +239,14 @@ func TestAnOverdueJobIsNotPassed(t *testing.T) {
 }
 
 func TestASliceIsADevice(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "80GiB:20GiB")
 	m.sh("berth run --mem 30GiB -- true").exits(125).says("can never fit")
 	m.sh("berth run --mem 10GiB -- sh -c 'echo $CUDA_VISIBLE_DEVICES; hog 9GiB 0'").exits(0).says("MIG-")
 }
 
 func TestUnifiedMemoryIsOnePool(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "128GiB")
 	m.env = append(m.env, "CUDASIM_QUIRKS=unified")
 	m.hold("gpu", "--mem 32MiB").says("started on cuda:0")
@@ -247,6 +257,7 @@ func TestUnifiedMemoryIsOnePool(t *testing.T) {
 }
 
 func TestPeakAndWarning(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	// The hog is an orphan, and still part of the job.
 	s := m.sh("berth run --mem 2GiB -- sh -c '(hog 12GiB %s &); read line'", forever).says("holds").says("more than its claim of 2.0 GiB")
@@ -257,6 +268,7 @@ func TestPeakAndWarning(t *testing.T) {
 }
 
 func TestWaitingOpensNoContext(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	m.sh("berth run --mem 20GiB -- hog 10GiB %s", forever).says("holds")
 	m.env = append(m.env, "CUDASIM_REPORT="+m.mkdir("reports", 0o755)+"/%p")
@@ -288,6 +300,7 @@ func TestWaitingOpensNoContext(t *testing.T) {
 }
 
 func TestHiddenPidsOnlyWasteRoom(t *testing.T) {
+	t.Parallel()
 	for _, quirk := range []string{"hostpids", "nopids", "wddm"} {
 		m := newMachine(t, "24GiB")
 		m.env = append(m.env, "CUDASIM_QUIRKS="+quirk)
@@ -301,6 +314,7 @@ func TestHiddenPidsOnlyWasteRoom(t *testing.T) {
 }
 
 func TestAClaimOutlivesItsWrapper(t *testing.T) {
+	t.Parallel()
 	for _, command := range []string{"echo up; read line", "exec 200>&-; echo up; read line"} {
 		m := newMachine(t, "24GiB")
 		first := m.sh("exec berth run --name first --mem 14GiB -- bash -c '%s'", command).says("up\n")
@@ -313,6 +327,7 @@ func TestAClaimOutlivesItsWrapper(t *testing.T) {
 }
 
 func TestAStoppedHolderKeepsItsClaim(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "")
 	m.limit(1024)
 	first := m.hold("first", "--mem 600MiB")
@@ -326,6 +341,7 @@ func TestAStoppedHolderKeepsItsClaim(t *testing.T) {
 }
 
 func TestASurvivorsMemoryIsNotHandedOut(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	first := m.sh("berth run --mem 14GiB -- sh -c 'hog 13GiB %s & read line'", forever).says("holds")
 	first.send().exits(0)
@@ -335,6 +351,7 @@ func TestASurvivorsMemoryIsNotHandedOut(t *testing.T) {
 }
 
 func TestJunkInTheLedger(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	first := m.hold("first", "--mem 14GiB").says("started")
 	m.sh(`echo precious >target; cd ledger; echo junk >notes; mkdir folder h.0000000000000004.dddd
@@ -347,6 +364,7 @@ func TestJunkInTheLedger(t *testing.T) {
 }
 
 func TestAFullDisk(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	disk := m.mkdir("disk", 0o755)
 	if err := syscall.Mount("tmpfs", disk, "tmpfs", 0, "size=256k"); err != nil {
@@ -367,6 +385,7 @@ func TestAFullDisk(t *testing.T) {
 }
 
 func TestNestedJobsDrawOnTheirParent(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	outer := m.sh("berth run --mem 20GiB -- sh -c 'read go; berth run --mem 15GiB -- hog 14GiB 0'").says("started")
 	next := m.hold("next", "--mem 20GiB").says("waiting")
@@ -376,6 +395,7 @@ func TestNestedJobsDrawOnTheirParent(t *testing.T) {
 }
 
 func TestATaskOfSrunIsNotWrapped(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB,24GiB")
 	m.hold("all", "--gpus 2").says("started")
 	m.env = append(m.env, strings.Fields(`SLURM_JOB_ID=7 SLURM_CPUS_ON_NODE=2 SLURM_STEP_ID=0 SLURM_NODEID=0 SLURMD_NODENAME=n1
@@ -391,6 +411,7 @@ func TestATaskOfSrunIsNotWrapped(t *testing.T) {
 }
 
 func TestNestedJobsGetAWholeGPUEach(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB,24GiB")
 	outer := m.sh("berth run --gpus 2 -- sh -c 'for i in 1 2 3; do berth run -- hog 20GiB %s & done; read line'", forever)
 	outer.says("which this runs inside")
@@ -402,6 +423,7 @@ func TestNestedJobsGetAWholeGPUEach(t *testing.T) {
 
 // Crediting them to the job would make its claim look used, and hand it out again.
 func TestTheShellsOtherChildrenAreNotTheJob(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	for devices, other := range map[string]string{
 		"0":   "hog 10GiB " + forever,

@@ -1,13 +1,44 @@
 // Package run is the life of a job: berth run, the dispatcher, and the commands that act on jobs.
 //
-// Each running job has a wrapper, a berth process that is its command's parent.
+// Each running job has a wrapper, a berth process that is its command's parent. For an attached
+// job that is the user's own berth run, which also waits in line. A detached job is only a record
+// until the user's dispatcher gets a lease for it, and hands that to a new wrapper. Everything
+// that can be refused is refused before any waiting.
 //
-//   - For an attached job that is the user's own berth run, which also waits in line (attached.go).
-//   - A detached job is only a record (submit.go) until the user's dispatcher gets a lease for it
-//     (dispatcher.go, lanes.go) and hands that to a new wrapper (handover.go, wrapper.go).
+// From flags to a request:
 //
-// Either wrapper makes attempts (attempt.go), ends one that passes its limits, and records what
-// came of each (execute.go, recorder.go). Everything that can be refused is refused before any waiting.
+//	run.go             the entry point, and berth's exit statuses
+//	options.go         the flags, and their mistakes
+//	devices.go         the devices that a job may be given
+//	sizing.go          the claim of each attempt
+//	request.go         all of that as it is stored, and as the ledger takes it
+//
+// From a request to a lease:
+//
+//	queue.go           waiting in line in this process
+//	attached.go        an attached job, from its dependencies to its last retry
+//	claim.go           berth claim, which holds a lease for a process that runs already
+//	submit.go          storing detached jobs
+//	wake.go            ringing the dispatcher, or starting one
+//	dispatcher.go      its loop; lanes.go sorts its jobs, and dispatch_line.go puts them in line
+//	dispatch_start.go  how it starts wrappers; handover.go is what it says to them
+//	wrapper.go         a detached job's wrapper
+//
+// From a lease to an outcome, in either kind of wrapper:
+//
+//	execute.go         around an attempt: its record, its limits, and whether another follows
+//	attempt.go         the attempt itself, with packages child, watch and advice
+//	environ.go         the command's environment
+//	enforce.go         the mode of --enforce, and the driver's limit
+//	recheck.go         whether the driver still works
+//	stderr.go          the end of an attached job's errors
+//	recorder.go        the wrapper's hold on the job's record
+//
+// The commands that act on stored jobs:
+//
+//	lookup.go          finding the jobs that a command names
+//	wait.go, cancel.go, requeue.go
+//	explain.go         why a job waits, and its flags; shell.go quotes its command
 package run
 
 import (

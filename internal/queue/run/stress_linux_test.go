@@ -57,6 +57,7 @@ func trainers(t *testing.T) (*machine, []trainer) {
 }
 
 func TestASweepByThreeUsers(t *testing.T) {
+	t.Parallel()
 	m, jobs := trainers(t)
 	var shells []*shell
 	for i, j := range jobs {
@@ -86,6 +87,7 @@ func TestASweepByThreeUsers(t *testing.T) {
 }
 
 func TestTheSameSweepFailsOnTheFreestGPU(t *testing.T) {
+	t.Parallel()
 	m, jobs := trainers(t)
 	var shells []*shell
 	for i, j := range jobs {
@@ -118,6 +120,7 @@ func TestTheSameSweepFailsOnTheFreestGPU(t *testing.T) {
 }
 
 func TestASweepInHostMemory(t *testing.T) {
+	t.Parallel()
 	m, n := newMachine(t, "", true), scaled(18, 200)
 	// The wrappers live in the cgroup too, and the headroom is for their growth.
 	limit, headroom := 256+8*n, 32+3*n
@@ -239,6 +242,7 @@ func torment(t *testing.T, m *machine, line string, signals []syscall.Signal) {
 }
 
 func TestKillsAndStopsInHostMemory(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "")
 	m.limit(1024)
 	torment(t, m, "--mem 360MiB -- cat", []syscall.Signal{syscall.SIGKILL, syscall.SIGKILL, syscall.SIGSTOP, syscall.SIGCONT})
@@ -246,6 +250,7 @@ func TestKillsAndStopsInHostMemory(t *testing.T) {
 
 // A process that is stopped inside cudasim would stall all others, so here they are only killed.
 func TestKillsOnAGPU(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, "24GiB")
 	m.sh("berth run --mem 1GiB -- true").exits(0) // so that no wrapper has a child that asks CUDA
 	torment(t, m, "--mem 10GiB -- hog 9GiB "+forever+" 0.01", []syscall.Signal{syscall.SIGKILL})

@@ -60,7 +60,7 @@ func Wrap(storeDir string) error {
 	}
 	given, err := child.Await(w.relay, func(context.Context) (o offer, err error) {
 		var message []byte
-		message, o.lease, err = receive(w.socket)
+		message, o.lease, err = detach.Receive(w.socket)
 		return o, errors.Join(err, json.Unmarshal(message, &o.handover))
 	})
 	if err != nil || given.lease == nil {
@@ -80,7 +80,7 @@ func Wrap(storeDir string) error {
 
 // prepare does all that can be done before there is a lease.
 func (w *wrapper) prepare(store jobs.Store) error {
-	exported, _, err := receive(w.socket)
+	exported, _, err := detach.Receive(w.socket)
 	if err != nil {
 		return fmt.Errorf("berth starts this command itself: %w", err)
 	}
@@ -199,7 +199,7 @@ func (w *wrapper) execute(g grant) error {
 }
 
 func (w *wrapper) acknowledge() {
-	_ = send(w.socket, nil, nil) // the job does not depend on its starter
+	_ = detach.Send(w.socket, nil, nil) // the job does not depend on its starter
 	_ = w.socket.Close()
 	j := w.record.snapshot()
 	go func() { _ = w.record.store.Sync(j) }() // so that after a power cut it is lost, and not held

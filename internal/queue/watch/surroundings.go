@@ -1,4 +1,4 @@
-package run
+package watch
 
 // When a job fails, the reason may lie outside it, and be gone by then: another process that
 // took its room, or the kernel's killing. So its wrapper looks round once a second. That can be
@@ -25,8 +25,8 @@ const (
 	dyingTime = 15 * time.Second
 )
 
-// surroundings is what a wrapper has seen round its job.
-type surroundings struct {
+// Surroundings is what a wrapper has seen round its job.
+type Surroundings struct {
 	lease   *ledger.Lease
 	machine *backends.Set
 	group   *cgroup.Group
@@ -40,14 +40,14 @@ type surroundings struct {
 	killedAt    time.Time
 }
 
-// newSurroundings must be called before the command starts.
-func newSurroundings(lease *ledger.Lease, machine *backends.Set, warn func(string)) *surroundings {
+// NewSurroundings must be called before the command starts.
+func NewSurroundings(lease *ledger.Lease, machine *backends.Set, warn func(string)) *Surroundings {
 	group := cgroup.Self()
-	return &surroundings{lease: lease, machine: machine, group: group, warn: warn, seen: map[string]bool{}, kills: group.OOMKills()}
+	return &Surroundings{lease: lease, machine: machine, group: group, warn: warn, seen: map[string]bool{}, kills: group.OOMKills()}
 }
 
-// run looks round until stop is closed.
-func (s *surroundings) run(stop <-chan struct{}) {
+// Run looks round until stop is closed.
+func (s *Surroundings) Run(stop <-chan struct{}) {
 	otherGPUs := sync.OnceValue(s.otherGPUs)
 	told := map[string]bool{}
 	for pause := firstLook; ; pause = min(2*pause, lookPause) {
@@ -68,7 +68,7 @@ func (s *surroundings) run(stop <-chan struct{}) {
 	}
 }
 
-func (s *surroundings) otherGPUs() []ledger.Device {
+func (s *Surroundings) otherGPUs() []ledger.Device {
 	given := s.lease.Devices()
 	others := slices.DeleteFunc(backends.Cards(s.machine), func(card driver.Device) bool {
 		return slices.ContainsFunc(given, func(d ledger.Device) bool { return d.UUID == card.Info().UUID })
@@ -76,7 +76,7 @@ func (s *surroundings) otherGPUs() []ledger.Device {
 	return ledger.Devices(others...)
 }
 
-func (s *surroundings) look() {
+func (s *Surroundings) look() {
 	intruders := s.lease.Intruders()
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -98,9 +98,9 @@ func (s *surroundings) look() {
 	}
 }
 
-// atFailure returns who has just held the job's room, and whether the kernel has just killed a
+// AtFailure returns who has just held the job's room, and whether the kernel has just killed a
 // process for lack of memory. The lease must not have been released yet.
-func (s *surroundings) atFailure() (intruders []ledger.Intruder, kernelKilled bool) {
+func (s *Surroundings) AtFailure() (intruders []ledger.Intruder, kernelKilled bool) {
 	s.look()
 	s.mu.Lock()
 	defer s.mu.Unlock()
