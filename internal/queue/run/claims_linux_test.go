@@ -300,7 +300,7 @@ func TestLiarsCannotHarmOthersUnderTheDriversLimit(t *testing.T) {
 		if lies(i) {
 			claim, takes = 2+rng.IntN(3), 8+rng.IntN(8)
 		}
-		shells[i] = m.as(&users[i%3], "berth run --enforce driver --mem %dGiB -- hog %dMiB %.3f %.3f",
+		shells[i] = m.as(&labUsers[i%3], "berth run --enforce driver --mem %dGiB -- hog %dMiB %.3f %.3f",
 			claim, takes<<10-600, rng.Float64()/5, rng.Float64()/5)
 	}
 	for i, s := range shells {

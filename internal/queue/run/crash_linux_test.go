@@ -38,7 +38,7 @@ func TestNothingIsLostOrRunTwice(t *testing.T) {
 	c.boot("box", "0")
 	check(t, syscall.Mount("tmpfs", c.mkdir("disk", 0o777), "tmpfs", 0, "size=64m,mode=1777"))
 	t.Cleanup(func() { _ = syscall.Unmount(c.path("disk"), syscall.MNT_DETACH) })
-	for _, u := range users {
+	for _, u := range labUsers {
 		check(t, os.Symlink(c.mkdir(fmt.Sprint("disk/", u.uid), 0o777), c.path(fmt.Sprint("home", u.uid))))
 	}
 	for name, text := range map[string]string{"job.sh": crashJob, "marks": ""} {
@@ -62,17 +62,17 @@ func TestNothingIsLostOrRunTwice(t *testing.T) {
 	for _, s := range c.submitters {
 		s.status()
 	}
-	for i := range users {
-		c.as(&users[i], "berth release --all; berth wait --all").status()
-		c.verify(&users[i], true)
-		c.as(&users[i], "berth retry --lost; berth wait --all").status()
-		c.verify(&users[i], false)
+	for i := range labUsers {
+		c.as(&labUsers[i], "berth release --all; berth wait --all").status()
+		c.verify(&labUsers[i], true)
+		c.as(&labUsers[i], "berth retry --lost; berth wait --all").status()
+		c.verify(&labUsers[i], false)
 	}
 	t.Logf("%d rounds: %v", rounds, c.counts)
 }
 
 func (c *crashTest) submit(round int) {
-	s := submission{user: &users[round%len(users)], jobs: 1}
+	s := submission{user: &labUsers[round%len(labUsers)], jobs: 1}
 	flags := fmt.Sprintf("--mem 10GiB --retries %d", c.rng.IntN(2))
 	code := fmt.Sprint(3 * c.rng.IntN(2))
 	if c.rng.IntN(3) == 0 {
@@ -117,13 +117,13 @@ func (c *crashTest) restart(round int) {
 	c.powerOff()
 	c.boot("box", fmt.Sprint(round))
 	c.counts["restarts"]++
-	for i := range users {
-		for _, j := range c.lsAs(&users[i], "--all") {
+	for i := range labUsers {
+		for _, j := range c.lsAs(&labUsers[i], "--all") {
 			if slices.Contains([]string{"running", "waiting"}, j.State) {
 				c.t.Fatalf("after a restart, job %s is %s", j.ID, j)
 			}
 		}
-		c.as(&users[i], "berth release --all").exits(0)
+		c.as(&labUsers[i], "berth release --all").exits(0)
 	}
 }
 

@@ -190,7 +190,7 @@ func TestCancelSparesTheShellsOtherChildren(t *testing.T) {
 func TestOnlyTheOwnerCancels(t *testing.T) {
 	t.Parallel()
 	m := newMachine(t, "24GiB", true)
-	ann, bob := &users[1], &users[2]
+	ann, bob := &labUsers[1], &labUsers[2]
 	first := m.as(ann, "berth run --detach --mem 20GiB -- sleep %s", forever).exits(0).word()
 	second := m.as(bob, "berth run --detach --name second --mem 20GiB -- sleep %s", forever).exits(0).word()
 	m.as(ann, "berth run --mem 20GiB -- true").says("2nd in line")
@@ -207,7 +207,7 @@ func TestOnlyTheOwnerCancels(t *testing.T) {
 func TestRootCancelsAnyJob(t *testing.T) {
 	t.Parallel()
 	m := newMachine(t, "24GiB", true)
-	ann := &users[1]
+	ann := &labUsers[1]
 	ids := strings.Fields(m.as(ann, `berth run --retries 3 --param i=1,2,3 -- sh -c '[ {i} = 3 ] || exec sleep %s'`, forever).exits(0).stdout())
 	m.await("sh", ledger.Running)
 	m.await("sh", ledger.Waiting)

@@ -392,9 +392,9 @@ func TestALimitOnProcesses(t *testing.T) {
 func TestOthersSeeOnlyTheScript(t *testing.T) {
 	t.Parallel()
 	m := newMachine(t, "24GiB", true)
-	m.as(&users[0], `echo 'sleep %s' >train.sh; berth run --group hunter1 --param p=hunter2,hunter3 -- sh train.sh {p}`, forever).exits(0)
+	m.as(&labUsers[0], `echo 'sleep %s' >train.sh; berth run --group hunter1 --param p=hunter2,hunter3 -- sh train.sh {p}`, forever).exits(0)
 	m.await("train.sh", ledger.Waiting)
-	if s := m.as(&users[1], "berth top --json; cat $(find ledger home* -type f 2>/dev/null); true").exits(0); strings.Contains(s.stdout(), "hunter") {
+	if s := m.as(&labUsers[1], "berth top --json; cat $(find ledger home* -type f 2>/dev/null); true").exits(0); strings.Contains(s.stdout(), "hunter") {
 		t.Errorf("another user sees\n%s", s.stdout())
 	}
 }

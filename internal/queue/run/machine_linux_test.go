@@ -169,7 +169,7 @@ type user struct {
 	umask string
 }
 
-var users = []user{{61001, "022"}, {61002, "077"}, {61003, "007"}}
+var labUsers = []user{{61001, "022"}, {61002, "077"}, {61003, "007"}}
 
 // A shell is a line of sh in a session of its own, which lasts until the test ends.
 type shell struct {

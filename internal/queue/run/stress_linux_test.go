@@ -61,7 +61,7 @@ func TestASweepByThreeUsers(t *testing.T) {
 	m, jobs := trainers(t)
 	var shells []*shell
 	for i, j := range jobs {
-		s := m.as(&users[i%3], "berth run --mem %dGiB --gpus %d -- %s", j.gib, j.gpus, j.command())
+		s := m.as(&labUsers[i%3], "berth run --mem %dGiB --gpus %d -- %s", j.gib, j.gpus, j.command())
 		if shells = append(shells, s); j.name == "large" {
 			s.says("berth: ") // it is in line before the rest
 		}
@@ -100,7 +100,7 @@ func TestTheSameSweepFailsOnTheFreestGPU(t *testing.T) {
 		if !testenv.Long() {
 			j.work = 1e6 // so that they overlap however slowly they start
 		}
-		shells = append(shells, m.as(&users[i%3], "CUDA_VISIBLE_DEVICES=%s %s", strings.Join(uuids, ","), j.command()))
+		shells = append(shells, m.as(&labUsers[i%3], "CUDA_VISIBLE_DEVICES=%s %s", strings.Join(uuids, ","), j.command()))
 	}
 	failures := func() (n int) {
 		for _, s := range shells {
@@ -136,7 +136,7 @@ func TestASweepInHostMemory(t *testing.T) {
 		}
 		total += mib
 		// dd holds its buffer until the pipe is read.
-		shells = append(shells, m.as(&users[i%3], `berth run --mem %dMiB --headroom %f -- sh -c 'sleep %.3f; dd if=/dev/zero bs=%dM count=1 2>/dev/null | (sleep 0.1; wc -c)'`,
+		shells = append(shells, m.as(&labUsers[i%3], `berth run --mem %dMiB --headroom %f -- sh -c 'sleep %.3f; dd if=/dev/zero bs=%dM count=1 2>/dev/null | (sleep 0.1; wc -c)'`,
 			mib, float64(headroom)/float64(limit), 0.05*rng.Float64(), mib-8))
 	}
 	for _, s := range shells {
