@@ -266,6 +266,9 @@ var errYielded = errors.New("the run gave way to another")
 // blockWithinLimit gets a run that has started a block of n bytes, and waits for room if it
 // must. It returns neither a block nor an error if the run may overdraw.
 func (r *run) blockWithinLimit(n int64) (*block, error) {
+	if b := r.tryWithinGuess(n); b != nil {
+		return b, nil
+	}
 	if b, err := r.tryForBlock(n); b != nil || err != nil {
 		return b, err
 	}
@@ -292,6 +295,19 @@ func (r *run) blockWithinLimit(n int64) (*block, error) {
 		}
 	}
 	return nil, errYielded
+}
+
+// tryWithinGuess spares a run that is far from the limit a look at the device for each block.
+func (r *run) tryWithinGuess(n int64) *block {
+	if r.ticket.measured || n > r.ticket.promise {
+		return nil
+	}
+	b, err := newBlock(r.allocator(), r.heap.intermediate, berth.Uint8, int(n))
+	if err != nil {
+		return nil // tryForBlock finds out why
+	}
+	r.gate.redeem(&r.ticket, n)
+	return b
 }
 
 // tryForBlock returns neither a block nor an error if there is no room now.
