@@ -256,8 +256,12 @@ func TestFileCutShortWhileItIsScanned(t *testing.T) {
 
 func TestMetadata(t *testing.T) {
 	want := Metadata{"models.py", "defaults", "org.example", "Scales a vector.", 7, map[string]string{"unit": "größe", "empty": ""}}
-	if got := newRig(t).load("defaults").Metadata(); !reflect.DeepEqual(got, want) {
+	r := newRig(t)
+	if got := r.load("defaults").Metadata(); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v", got)
+	}
+	if got := r.load("mlp").Metadata().Version; got != 0 {
+		t.Errorf("a model without a version has %d", got)
 	}
 }
 

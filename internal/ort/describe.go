@@ -1,6 +1,7 @@
 package ort
 
 import (
+	"math"
 	"unsafe"
 
 	"github.com/berth/berth/internal/driver/dl"
@@ -107,6 +108,9 @@ func (s *sequence) metadata(session uintptr) Metadata {
 		Custom:      map[string]string{},
 	}
 	s.call(fnModelMetadataGetVersion, object, uintptr(unsafe.Pointer(&m.Version)))
+	if m.Version == math.MaxInt64 { // the runtime's word for none
+		m.Version = 0
+	}
 
 	var keys uintptr
 	var n int64
