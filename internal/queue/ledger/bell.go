@@ -6,7 +6,6 @@ package ledger
 // and the rest sleep.
 
 import (
-	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -88,20 +87,35 @@ func (l *Ledger) wake(devices []Device, parent string) {
 		return // the first waiters also poll
 	}
 	defer top.close()
-	q := readLine(top, entries)
+	q := newLine(top, entries)
 	defer q.close()
 	masks := masksOf(devices)
 	if parent != "" {
 		masks = append(masks, maskOf(parent))
 	}
 	for _, m := range masks {
-		waiters := q.matching([]mask{m})
-		for _, w := range q.openFirsts(waiters, maxRings) {
+		first := q.firstAwake(m)
+		if first == nil {
+			continue
+		}
+		q.ring(first) // which a waiter of another version expects
+		for _, w := range q.openFirsts(q.matching([]mask{m}), maxRings) {
 			q.ring(w)
 		}
-		// A waiter of another version goes by the order of the folders.
-		if i := slices.IndexFunc(waiters, func(w *waiter) bool { return q.load(w) && !w.stalled }); i >= 0 {
-			q.ring(waiters[i])
+	}
+}
+
+// firstAwake returns the first waiter for m that lives and answers, or nil. It lists no
+// more folders than that takes.
+func (q *line) firstAwake(m mask) *waiter {
+	for i := 0; ; i++ {
+		for i == len(q.waiters) {
+			if !q.listNext() {
+				return nil
+			}
+		}
+		if w := q.waiters[i]; w.mask.covers(m) && q.load(w) && !w.stalled {
+			return w
 		}
 	}
 }

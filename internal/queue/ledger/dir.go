@@ -126,6 +126,12 @@ var buffers = sync.Pool{New: func() any { return new([maxRecord]byte) }}
 
 // list returns the entries with well-formed names, by kind and then by ticket.
 func (d dir) list() ([]entry, error) {
+	names, err := d.names()
+	return parseEntries(names), err
+}
+
+// names returns every name in the directory, in no order.
+func (d dir) names() ([]string, error) {
 	if _, err := unix.Seek(d.fd, 0, io.SeekStart); err != nil {
 		return nil, err
 	}
@@ -145,6 +151,10 @@ func (d dir) list() ([]entry, error) {
 		}
 		_, _, names = unix.ParseDirent(buf[:n], -1, names)
 	}
+	return names, nil
+}
+
+func parseEntries(names []string) []entry {
 	slices.Sort(names)
 	entries := make([]entry, 0, len(names))
 	for _, name := range names {
@@ -152,7 +162,7 @@ func (d dir) list() ([]entry, error) {
 			entries = append(entries, e)
 		}
 	}
-	return entries, nil
+	return entries
 }
 
 // remove deletes a name if it can. What stays is dead, and is ignored.

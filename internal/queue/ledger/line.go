@@ -68,7 +68,7 @@ func (f *file) lastFolder(fresh bool) (dir, string, error) {
 	last := folders[len(folders)-1]
 	if folder, err := f.top.folder(last.filename); err == nil {
 		// Each waiter has two entries, its record and its bell.
-		if inside, err := folder.list(); err == nil && len(inside) < 2*folderSize && !fresh {
+		if inside, err := folder.names(); err == nil && len(inside) < 2*folderSize && !fresh {
 			return folder, last.filename, nil
 		}
 		folder.close()
@@ -127,20 +127,30 @@ type line struct {
 	waiters []*waiter // in the order of their folders and tickets
 	err     error     // the reader ran out of resources, so a waiter may be missing
 
+	unlisted []entry      // the folders that have yet to be listed
+	held     map[key]bool // the leases, of which one may not have left the line yet
+
 	open     dir
 	openName string
 }
 
 // readLine lists the folders among entries, which are those of top.
 func readLine(top dir, entries []entry) *line {
-	q := &line{top: top, open: dir{fd: -1}}
-	held := map[key]bool{}
+	q := newLine(top, entries)
+	for q.listNext() {
+	}
+	return q
+}
+
+// newLine is readLine with no folder listed yet.
+func newLine(top dir, entries []entry) *line {
+	q := &line{top: top, open: dir{fd: -1}, held: map[key]bool{}}
 	for _, e := range entries {
 		switch e.kind {
 		case kindHeld:
-			held[e.key] = true
+			q.held[e.key] = true
 		case kindFolder:
-			q.list(e, held)
+			q.unlisted = append(q.unlisted, e)
 		}
 	}
 	return q
@@ -165,19 +175,28 @@ func (q *line) folder(name string) dir {
 	return q.open
 }
 
-// list adds a folder's waiters, but for those that are just becoming leases.
-func (q *line) list(folder entry, held map[key]bool) {
-	entries, err := q.folder(folder.filename).list()
+// listNext adds the next folder's waiters, and reports whether there was a folder.
+func (q *line) listNext() bool {
+	if len(q.unlisted) == 0 {
+		return false
+	}
+	folder := q.unlisted[0]
+	q.unlisted = q.unlisted[1:]
+	names, err := q.folder(folder.filename).names()
 	q.noteError(err)
 	// A young folder may be about to get its first waiter.
-	if err == nil && len(entries) == 0 && q.top.l.now().Sub(time.Unix(0, folder.ticket)).Abs() > time.Second {
+	if err == nil && len(names) == 0 && q.top.l.now().Sub(time.Unix(0, folder.ticket)).Abs() > time.Second {
 		_ = unix.Unlinkat(q.top.fd, folder.filename, unix.AT_REMOVEDIR) // if it is ours
 	}
-	for _, e := range entries {
-		if e.kind == kindWaiting && !held[e.key] {
-			q.waiters = append(q.waiters, &waiter{entry: e, folder: folder.filename})
+	entries := parseEntries(slices.DeleteFunc(names, func(name string) bool { return name[0] != kindWaiting }))
+	waiters := make([]waiter, len(entries))
+	for i, e := range entries {
+		if !q.held[e.key] {
+			waiters[i] = waiter{entry: e, folder: folder.filename}
+			q.waiters = append(q.waiters, &waiters[i])
 		}
 	}
+	return true
 }
 
 // matching returns the waiters whose masks cover any of masks.

@@ -47,6 +47,7 @@ func (q *Queue) look() (*scan, []outlook) {
 		q.applicants[0].err = q.l.fail(err)
 		return nil, nil
 	}
+	q.alarm.waiters = len(p.waiting)
 	q.ringOthers(p)
 	q.watchPredecessor(s, outlooks)
 	return s, outlooks

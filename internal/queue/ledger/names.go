@@ -78,7 +78,14 @@ func hexOrZero(field string, bits int) uint64 {
 }
 
 func validID(id string) bool {
-	return id != "" && len(id) <= 32 && strings.Trim(id, "abcdefghijklmnopqrstuvwxyz0123456789") == ""
+	for i := range len(id) {
+		isLetter := id[i] >= 'a' && id[i] <= 'z'
+		isDigit := id[i] >= '0' && id[i] <= '9'
+		if !isLetter && !isDigit {
+			return false
+		}
+	}
+	return id != "" && len(id) <= 32
 }
 
 // hash spreads text over 64 bits. It is part of the stored format.

@@ -6,8 +6,8 @@ package ledger
 //
 // The first in line polls often just after a ring, since a driver may free a job's memory a
 // moment after the job has ended, and then ever less often, down to firstPoll. For the others
-// the time grows with the square of their place, up to farPoll, and from there with the cost
-// of a look, which lists all who wait.
+// the time grows with the square of their place, up to about farPoll. It also grows with the
+// length of the line, since a look lists all who wait.
 
 import (
 	"context"
@@ -27,6 +27,7 @@ const (
 // An alarm says when a queue looks again.
 type alarm struct {
 	place    int           // the best of its applicants' places
+	waiters  int           // the length of the line
 	reserves bool          // one of them has reservations
 	pause    time.Duration // the next sleep, if it is first
 	before   int           // the bell of the waiter before it, or -1
@@ -58,7 +59,8 @@ func (a *alarm) next() time.Duration {
 		return d
 	}
 	place := time.Duration(a.place)
-	d := min(firstPoll/4*place*min(place, 100), max(farPoll, firstPoll*place))
+	effort := time.Duration(1 + a.waiters/50) // of a look, beside one at a short line
+	d := min(firstPoll/4*place*min(place, 100)*effort, max(farPoll, 2*firstPoll*place))
 	if a.reserves {
 		return min(d, heartbeat)
 	}
