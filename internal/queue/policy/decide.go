@@ -1,5 +1,8 @@
 package policy
 
+// One decision. Reservations are made, the first waiter that may start is placed, and that
+// is repeated until nobody else can start.
+
 import (
 	"cmp"
 	"slices"
@@ -137,7 +140,7 @@ func (p *planner) tryStart(c *candidate) bool {
 }
 
 // keepRoomForLikeJobs sets room aside for the next jobs of c's class. Each is first in
-// its class a moment later, and a job of lower rank must not take its room meanwhile.
+// its class a moment later, and a job behind it must not take its room meanwhile.
 func (p *planner) keepRoomForLikeJobs(c *candidate) {
 	for range min(c.likeJobs, maxLikeJobs) {
 		next := *c

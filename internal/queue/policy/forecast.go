@@ -1,5 +1,7 @@
 package policy
 
+// The estimated starts that waiters and berth top show.
+
 import (
 	"cmp"
 	"slices"

@@ -15,11 +15,11 @@ import (
 const History = 100
 
 const (
-	unknownLength = 3600 // seconds that a command never seen is expected to take
-	priorRuns     = 0.5  // how many runs that expectation counts for
-	ageFactor     = 1.5  // a running job is expected to go on for this many times its age
-
-	// People declare more time than they need. A job is expected to take this part of its limit.
+	// unknownLength is how many seconds a command that has never run is expected to take.
+	unknownLength = 2 * 3600
+	// priorRuns is how many runs that expectation counts for, beside the real ones.
+	priorRuns = 2
+	// People declare more time than they need. A job is expected to use between these parts of its limit.
 	leastOfLimit = 0.3
 	mostOfLimit  = 0.5
 )
@@ -82,10 +82,11 @@ func (l Length) guess() float64 {
 	return mean
 }
 
-// remaining returns how many more seconds a job that has run for ran is expected to take.
+// remaining returns how many more seconds a job that has run for ran is expected to take:
+// the rest of its guess, and as long again as it has run.
 func (l Length) remaining(ran time.Duration) float64 {
 	age := ran.Seconds()
-	left := max(l.guess()-age, 0) + ageFactor*age
+	left := max(l.guess(), age)
 	if l.Limit > 0 {
 		return min(left, max(l.Limit.Seconds()-age, 0))
 	}
@@ -96,7 +97,10 @@ func (l Length) remaining(ran time.Duration) float64 {
 // the next seconds.
 func (l Length) overrun(seconds float64) float64 {
 	mean := l.guess()
-	beyond := func(t float64) float64 { return mean * mean / (mean + t) }
+	beyond := func(t float64) float64 { // for a Pareto distribution with that mean
+		part := mean / (mean + t)
+		return mean * part * part
+	}
 	if l.Limit > 0 {
 		return max(0, beyond(seconds)-beyond(l.Limit.Seconds()))
 	}

@@ -7,7 +7,7 @@
 //  1. A job that has waited for Settings.MaxWait is overdue. Overdue jobs go first,
 //     oldest first, and nothing else starts on a device that one of them could use.
 //  2. The other jobs are ranked: users with less recent use first, and shorter and
-//     smaller jobs first (rank.go). Jobs of one Class keep their order.
+//     smaller jobs first (rank.go, length.go). Jobs of one Class keep their order.
 //  3. The most urgent jobs reserve the devices on which they should fit soonest. The
 //     reserved room is lent to a job that is unlikely to delay them (reserve.go).
 //  4. In order of rank, each job that fits starts, on an idle GPU if there is one

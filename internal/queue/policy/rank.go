@@ -1,34 +1,33 @@
 package policy
 
-// The order of the line. Two numbers describe a waiter:
+// The order of the line. A user's share is their recent use, from 0 to 1 for the heaviest of
+// those who wait. A job's size is the GPUs' worth of memory that it asks for. Two numbers
+// then describe a waiter:
 //
-//   - Its urgency says how much its waiting matters. It grows with the time waited,
-//     and is lower for a user who has had more of the machine.
-//   - Its rank says how early it is served when there is room. It is higher for a
-//     user who has had less of the machine, and for a job that needs less of it.
+//	cost    = share × size × expected run time
+//	urgency = (1 + size × (waited / patience)^3) / share
+//
+// When there is room, the lowest cost is served first: light users, and little jobs. Urgency
+// says whose waiting matters most, and so for whom room is kept (reserve.go).
 
 import (
 	"cmp"
-	"math"
 	"slices"
 	"time"
 )
 
-// sweepSize is the number of like jobs at which their wait counts half. The jobs of
-// a long sweep mostly wait for each other, which is no reason to hold other users up.
-const sweepSize = 32
-
 const (
-	heldTime     = 3600  // seconds of use that a device counts for while it is held
-	basePatience = 20000 // seconds of waiting that double a job's urgency
-	agePower     = 2.5   // how steeply urgency grows from there
-	sharePower   = 0.6   // how much a user's share counts in a rank, beside a job's length
-	sizePower    = 0.7   // and how much the job's size does
-
-	// Below these, a smaller figure gains a job little.
-	leastShare  = 0.02
-	leastLength = 600 // seconds
-	leastSize   = 0.01
+	// heldUse is the use, in seconds, that a GPU counts for while it is held, so that turns alternate at once.
+	heldUse = 3600
+	// leastShare is added to every share. A user who has had nothing weighs 11 times the heaviest.
+	leastShare = 0.1
+	// leastWork, in GPU-seconds, is added to every job. Among jobs far smaller, only the user's turn counts.
+	leastWork = 900
+	// patience is the wait that doubles a one-GPU job's urgency, as a part of the longest wait.
+	patience = 0.1
+	// longSweep is the number of like jobs beyond which their urgency falls. So many mostly wait
+	// for each other, and would borrow a colleague's reserved room again and again.
+	longSweep = 32
 )
 
 // A candidate is a waiter with what the policy has worked out about it.
@@ -40,7 +39,7 @@ type candidate struct {
 	likeJobs int     // how many other jobs of its class wait
 	guess    float64 // its expected run time, in seconds
 	urgency  float64
-	rank     float64
+	cost     float64
 }
 
 // isNext reports whether c has yet to start, and is first in its class.
@@ -58,8 +57,7 @@ func (s *State) size(w *Waiter) float64 {
 
 func fraction(part, total int64) float64 { return min(1, float64(part)/float64(max(total, 1))) }
 
-// shares returns each waiting user's part of the use of all waiting users, from 0 to 1.
-// What a user holds now counts as some more use, so that turns alternate at once.
+// shares returns each waiting user's use as a fraction of the heaviest one's.
 func (s *State) shares() map[int]float64 {
 	use := map[int]float64{}
 	for i := range s.Waiters {
@@ -72,7 +70,7 @@ func (s *State) shares() map[int]float64 {
 		}
 		for _, c := range h.Claims {
 			if !c.Indirect {
-				use[h.User] += heldTime * fraction(c.Bytes, s.Devices[c.Device].Total)
+				use[h.User] += heldUse * fraction(c.Bytes, s.Devices[c.Device].Total)
 			}
 		}
 	}
@@ -105,22 +103,27 @@ func (s *State) lineUp(decisions []Decision) []*candidate {
 	shares := s.shares()
 	last := make(map[uint64]*candidate, len(classSize))
 	for _, c := range line {
-		share := shares[c.User] + leastShare
-		size := s.size(c.Waiter)
 		c.likeJobs = classSize[c.Class] - 1
-		waited := c.Waited.Seconds() / (1 + float64(c.likeJobs)/sweepSize)
-		patience := basePatience * float64(s.maxWait()) / float64(DefaultMaxWait)
-		c.urgency = (1 + math.Pow(waited/patience, agePower)*math.Sqrt(float64(c.Count))) / math.Pow(share, sharePower/2)
-		c.rank = 1 / (math.Pow(share, sharePower) * (c.guess + leastLength) * math.Pow(size+leastSize, sizePower))
+		s.weigh(c, shares[c.User]+leastShare)
 		if before := last[c.Class]; before != nil && !c.InOrder {
 			c.follows = true
-			c.rank = min(c.rank, before.rank)
+			c.cost = max(c.cost, before.cost)
 		}
 		last[c.Class] = c
 	}
-	slices.SortStableFunc(line, byRank)
+	slices.SortStableFunc(line, byCost)
 	applyPriorities(line)
 	return line
+}
+
+// weigh sets c's cost and urgency.
+func (s *State) weigh(c *candidate, share float64) {
+	size := s.size(c.Waiter)
+	c.cost = share * (size*c.guess + leastWork)
+
+	age := c.Waited.Seconds() / (patience * s.maxWait().Seconds())
+	sweep := max(1, float64(1+c.likeJobs)/longSweep)
+	c.urgency = (1 + size*age*age*age) / (share * sweep * sweep)
 }
 
 func byArrival(a, b *candidate) int {
@@ -130,12 +133,12 @@ func byArrival(a, b *candidate) int {
 	return cmp.Or(cmp.Compare(b.Waited, a.Waited), cmp.Compare(a.index, b.index))
 }
 
-// byRank leaves overdue waiters, and those of equal rank, in the order that they have.
-func byRank(a, b *candidate) int {
+// byCost leaves overdue waiters, and those of equal cost, in the order that they have.
+func byCost(a, b *candidate) int {
 	if a.Overdue || b.Overdue {
 		return trueFirst(a.Overdue, b.Overdue)
 	}
-	return cmp.Or(trueFirst(!a.Preemptible, !b.Preemptible), cmp.Compare(b.rank, a.rank))
+	return cmp.Or(trueFirst(!a.Preemptible, !b.Preemptible), cmp.Compare(a.cost, b.cost))
 }
 
 func trueFirst(a, b bool) int {
@@ -180,19 +183,26 @@ func applyPriorities(line []*candidate) {
 	}
 }
 
-// inTurns returns the order in which the line should be served. Each start lowers its
-// user's rank, so after those that start now or are overdue, users take turns.
+// inTurns returns the order in which the line should be served. Each start raises its
+// user's share, so users take turns, after those that start now, are overdue or
+// keep another from starting.
 func inTurns(line []*candidate) []int {
 	order := make([]int, len(line))
 	round := make([]int, len(line)) // by index into State.Waiters
 	served := map[int]int{}         // by user
+	holdsBack := map[int]bool{}     // by index into State.Waiters
+	for _, c := range line {
+		if c.Verdict == Behind {
+			holdsBack[c.KeptFor] = true
+		}
+	}
 	for place, c := range line {
 		order[place] = c.index
 		served[c.User]++
 		switch {
 		case c.Starts():
 			round[c.index] = -1
-		case c.Overdue:
+		case c.Overdue, holdsBack[c.index]:
 			round[c.index] = 0
 		case c.Preemptible:
 			round[c.index] = len(line) + served[c.User]

@@ -4,8 +4,11 @@ package policy
 // so room has to be kept for it. But room that is kept stands idle, so it is lent
 // whenever that does more good than harm:
 //
-//	harm = the time by which the borrower should outlast the wait × the owner's urgency
+//	harm = the time by which the borrower should outlast the owner's wait × the owner's urgency
 //	good = the time that the borrower would otherwise wait × its own urgency
+//
+// The borrower would wait until the owner has started, and has run. Jobs that need room kept
+// for them are few and vary most, so that run counts as one of unknown length.
 //
 // A job whose limit ends in time does no harm. At first nearly any job may borrow. As
 // the owner's urgency grows only ever shorter ones may, so its devices drain while
@@ -13,7 +16,6 @@ package policy
 
 import (
 	"cmp"
-	"math"
 	"slices"
 )
 
@@ -77,12 +79,11 @@ func (p *planner) reserveSoonest(c *candidate) {
 	slices.SortStableFunc(options, func(a, b option) int { return cmp.Compare(a.seconds, b.seconds) })
 	options = options[:count]
 
-	// The last of several uncertain ends comes later than the latest of their means.
+	// Any of the holders may run on and on, so several devices take far longer than the slowest is expected to.
 	var starts float64
 	for _, o := range options {
-		starts += o.seconds * o.seconds * o.seconds
+		starts += o.seconds
 	}
-	starts = math.Cbrt(starts)
 	if c.HostBytes > 0 && p.host >= 0 {
 		seconds, spare := p.whenFits(hostPart(c.Waiter), p.host)
 		starts = max(starts, seconds)
@@ -112,6 +113,6 @@ func (p *planner) mayUse(c *candidate, need *Waiter, i int) bool {
 		return c.Priority > r.owner.Priority || (c.Length.Known() && c.guess <= r.starts)
 	}
 	harm := c.Length.overrun(r.starts) * r.owner.urgency
-	good := (r.starts + r.owner.guess) * c.urgency
+	good := (r.starts + unknownLength) * c.urgency
 	return harm <= good
 }

@@ -1,5 +1,7 @@
 package policy
 
+// A user's recent use is GPU time that fades with HalfLife. The ledger and the simulator both keep it so.
+
 import (
 	"math"
 	"time"

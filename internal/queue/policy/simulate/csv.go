@@ -1,5 +1,7 @@
 package simulate
 
+// Workloads and schedules as CSV.
+
 import (
 	"encoding/csv"
 	"errors"
@@ -76,6 +78,13 @@ func (r *row) job() Job {
 	}
 	if r.text("time_s") != "" {
 		j.Limit = r.seconds("time_s")
+	}
+	switch {
+	case r.err != nil:
+	case float64(j.GPUs) != r.number("gpus"):
+		r.err = fmt.Errorf("gpus is %q; want a whole number, with mem_mib for a part of one", r.text("gpus"))
+	case j.Limit > 0 && j.Run > j.Limit:
+		r.err = errors.New("run_s is longer than time_s, at which berth would end the job; shorten it, or leave time_s empty")
 	}
 	return j
 }

@@ -1,5 +1,7 @@
 package simulate
 
+// The yardstick, and the figures by which two schedules are compared.
+
 import (
 	"cmp"
 	"math"
@@ -11,11 +13,7 @@ import (
 // GPUs, and the oldest that fits starts. It does not say on which GPUs.
 func FirstFit(m Machine, jobs []Job) []Start {
 	starts := make([]Start, len(jobs))
-	arrivals := make([]int, len(jobs))
-	for i := range arrivals {
-		arrivals[i] = i
-	}
-	slices.SortStableFunc(arrivals, func(a, b int) int { return cmp.Compare(jobs[a].Submit, jobs[b].Submit) })
+	arrivals := bySubmission(jobs)
 	end := func(job int) time.Duration { return starts[job].At + jobs[job].Run }
 
 	var waiting, running []int

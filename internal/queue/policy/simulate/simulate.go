@@ -44,18 +44,37 @@ type Start struct {
 	GPUs []int
 }
 
+// maxYears bounds the sum of a workload's run times, so that the clock cannot overflow.
+const maxYears = 100
+
 // Play returns a start for each of jobs.
 func Play(m Machine, jobs []Job) ([]Start, error) {
-	arrivals := make([]int, len(jobs))
-	for i, j := range jobs {
+	var years float64
+	for _, j := range jobs {
 		if j.GPUs < 1 || j.GPUs > m.GPUs || j.Bytes < 0 || j.Bytes > m.Bytes {
 			return nil, fmt.Errorf("job %s can never fit: the machine has %d GPUs of %d MiB", j.ID, m.GPUs, m.Bytes>>20)
 		}
+		years += j.Run.Hours() / (365 * 24)
+	}
+	if years > maxYears {
+		return nil, fmt.Errorf("the jobs together run for longer than %d years; split the workload", maxYears)
+	}
+	return newSimulation(m, jobs).play(), nil
+}
+
+// bySubmission returns the indices of jobs, earliest first.
+func bySubmission(jobs []Job) []int {
+	arrivals := make([]int, len(jobs))
+	for i := range arrivals {
 		arrivals[i] = i
 	}
 	slices.SortStableFunc(arrivals, func(a, b int) int { return cmp.Compare(jobs[a].Submit, jobs[b].Submit) })
+	return arrivals
+}
 
-	s := newSimulation(m, jobs)
+func (s *simulation) play() []Start {
+	jobs := s.jobs
+	arrivals := bySubmission(jobs)
 	for len(arrivals) > 0 || len(s.waiting) > 0 {
 		next := time.Duration(math.MaxInt64)
 		if len(arrivals) > 0 {
@@ -75,7 +94,7 @@ func Play(m Machine, jobs []Job) ([]Start, error) {
 		for s.anyFits() && s.decide() {
 		}
 	}
-	return s.starts, nil
+	return s.starts
 }
 
 type command struct {
@@ -161,15 +180,19 @@ func (s *simulation) advance(to time.Duration) {
 	s.running = slices.DeleteFunc(s.running, func(r running) bool { return r.ends <= s.now })
 }
 
-func (s *simulation) submit(job int) {
-	j := s.jobs[job]
-	uid, known := s.uids[j.User]
+func (s *simulation) uidOf(user string) int {
+	uid, known := s.uids[user]
 	if !known {
 		uid = len(s.use)
-		s.uids[j.User] = uid
+		s.uids[user] = uid
 		s.use = append(s.use, 0)
 	}
-	key := shape{command{uid, j.Command}, j.GPUs, j.Bytes}
+	return uid
+}
+
+func (s *simulation) submit(job int) {
+	j := s.jobs[job]
+	key := shape{command{s.uidOf(j.User), j.Command}, j.GPUs, j.Bytes}
 	c := s.classes[key]
 	if c == nil {
 		c = &class{shape: key, id: uint64(len(s.classes))}
