@@ -9,11 +9,17 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+
+	"github.com/berth/berth/internal/text"
 )
 
 // suggestFlags adds to the error for an unknown flag those that start as it does,
-// or as which it starts: --mem for --memory and -mem, --no-wait for --nowait.
+// or as which it starts: --mem for --memory and -mem, --no-wait for --nowait. It also
+// puts the error for a bad whole number in plain words.
 func suggestFlags(cmd *cobra.Command, err error) error {
+	if bad, ok := errors.AsType[*pflag.InvalidValueError](err); ok && bad.GetFlag().Value.Type() == "int" {
+		return fmt.Errorf("--%s is %q; want a whole number", bad.GetFlag().Name, text.Truncate(bad.GetValue(), 40))
+	}
 	unknown, ok := errors.AsType[*pflag.NotExistError](err)
 	if !ok {
 		return err

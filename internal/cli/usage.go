@@ -29,6 +29,10 @@ Use is recorded by the hour, in the ledger's directory, and lasts as long as tha
 	cmd.Flags().Var(&since, "since", "how far to look back")
 	cmd.Flags().Lookup("since").DefValue = "30d"
 	cmd.RunE = func(*cobra.Command, []string) error {
+		if time.Duration(since) < time.Hour {
+			return usageError(cmd, fmt.Errorf("--since is %s, but use is recorded by the hour; give 1h or more, such as 7d",
+				text.Duration(time.Duration(since))))
+		}
 		m, err := a.newMonitor(cmd, 0, false)
 		if err != nil {
 			return err
