@@ -66,7 +66,8 @@ class Claim:
         finally:
             remaining = claims()
             _set_lease(remaining[-1].id if remaining else self._outer_lease)
-            if self._holder.stop() != 0:  # it was killed, and a claim outlives that
+            goes_on_unclaimed = not remaining and _notebook.name() is not None  # a script is about to end
+            if self._holder.stop(warn=goes_on_unclaimed) != 0:  # it was killed, and a claim outlives that
                 _command.run(["cancel", "--", self.id])
 
     def __enter__(self) -> Self:

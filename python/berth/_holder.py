@@ -15,6 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import BinaryIO
 
+_SIGINT = 2
 _SIGTERM = 15
 
 
@@ -55,10 +56,13 @@ class Holder:
     def wait(self) -> int:
         return self._reap(0) or 0
 
-    def stop(self) -> int:
-        """Makes it leave the line or release the claim, and returns its exit status."""
+    def stop(self, warn: bool = False) -> int:
+        """Makes it leave the line or release the claim, and returns its exit status.
+
+        With `warn` it first says what this process still holds.
+        """
         if self.poll() is None:
-            os.kill(self.pid, _SIGTERM)
+            os.kill(self.pid, _SIGINT if warn else _SIGTERM)
         return self.wait()
 
     def _reap(self, options: int) -> int | None:

@@ -30,7 +30,14 @@ func Self(args, env []string, files ...*os.File) (pid int, err error) {
 	if err != nil {
 		return 0, err
 	}
-	return start(self, append([]string{self}, args...), env, append([]*os.File{nil, nil, nil}, files...))
+	args = append([]string{self}, args...)
+	files = append([]*os.File{nil, nil, nil}, files...)
+	pid, err = start(self, args, env, files)
+	if errors.Is(err, syscall.ENOENT) {
+		// An upgrade has taken the file away, as pip's does. Linux still has it for those who run it.
+		return start("/proc/self/exe", args, env, files)
+	}
+	return pid, err
 }
 
 // Marked returns env with [EnvMark] set.

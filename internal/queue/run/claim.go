@@ -103,10 +103,7 @@ func (h *holder) run(announce func(Granted) (Output, error)) error {
 	h.say(fmt.Sprintf("claim %s holds %s for process %d and its children; Ctrl-C or 'berth cancel %[1]s' releases it",
 		h.granted.ID, h.granted.words(), h.pid))
 	h.hold(ctx)
-	if h.lease.Cancelled() {
-		h.warn(fmt.Sprintf("claim %s was cancelled; what process %d still holds now counts as use outside the queue",
-			h.granted.ID, h.pid))
-	}
+	h.warnOfWhatStays(context.Cause(ctx))
 	h.lease.Release()
 	h.say(fmt.Sprintf("released after %s; sampled peak %s", text.Duration(time.Since(h.grantedTime)), size.Format(h.peak)))
 	return nil
@@ -250,6 +247,25 @@ func (h *holder) sample() {
 		h.warnedTime = true
 		h.warn(fmt.Sprintf("warning: claim %s has outlasted its --time of %s, and others may be waiting; release it when you can",
 			h.lease.ID(), text.Duration(*h.Time)))
+	}
+}
+
+// warnOfWhatStays speaks when a claim ends and its process goes on. SIGINT comes from a person,
+// by Ctrl-C or from a notebook, where tensors outlive the claim for days unless somebody is told.
+func (h *holder) warnOfWhatStays(cause error) {
+	if h.lease.Cancelled() {
+		h.warn(fmt.Sprintf("claim %s was cancelled; what process %d still holds now counts as use outside the queue",
+			h.granted.ID, h.pid))
+		return
+	}
+	if interrupt, signalled := errors.AsType[*child.Interrupt](cause); !signalled || interrupt.Signal != syscall.SIGINT {
+		return
+	}
+	for _, s := range h.lease.Sample() {
+		if !s.Host && s.Used > torchenv.ContextBytes {
+			h.warn(fmt.Sprintf("warning: process %d still holds %s of %s, which others cannot use; "+
+				"delete its tensors and empty the cache, or end it", h.pid, size.Format(s.Used), s.Name))
+		}
 	}
 }
 

@@ -76,7 +76,7 @@ func (d *dispatcher) couldNotStart(w *waiter, err error) {
 		d.noteTrouble(w.lane, nil, nil)
 		d.fail([]*jobs.Job{w.job}, fmt.Errorf("%w; 'berth retry %s' runs it in yours", errNoEnvironment, w.job.ID))
 	case errors.Is(err, fs.ErrNotExist):
-		d.stopping.Store(true) // berth itself has been deleted or moved; the user's next command starts the new one
+		d.stopping.Store(true) // berth itself is gone, on a system without /proc; the user's next command starts the new one
 	default:
 		d.noteTrouble(w.lane, w.job, err)
 	}

@@ -60,6 +60,13 @@ try:
     (job,) = top()["jobs"]
     assert (job["name"], job["claim_bytes"] // GIB, job["used_bytes"] // GIB) == ("notebook", 30, 20), job
 
+    # Memory that outlives its claim is not left in silence.
+    warned = outputs(client.execute("import time; c.release(); time.sleep(600)"))
+    assert "still holds 20.4 GiB" in next(warned)["text"]
+    manager.interrupt_kernel()
+    list(warned)
+    run("c = berth.claim('30GiB')")
+
     # An interrupt of another cell leaves the claim alone.
     sleeping = outputs(client.execute("import time; print(flush=True); time.sleep(600)"))
     next(sleeping)
