@@ -76,7 +76,12 @@ class Job:
         if len(self._listed_with) < 2:
             self.info()
             return
-        for row in _command.query(["ls", "--json", "--all"])["jobs"]:
+        import json
+
+        done = _command.run(["ls", "--json", "--all"])  # its advice was shown with the listing
+        if done.returncode != 0:
+            raise _command.failure(done.returncode, done.stderr)
+        for row in json.loads(done.stdout)["jobs"]:
             if row["id"] in self._listed_with:
                 self._listed_with[row["id"]]._store(row)
 

@@ -151,7 +151,32 @@ func (h *holder) waitForRoom(ctx context.Context) (grant, error) {
 	}
 	ask := h.request(c)
 	ask.PID = h.pid
+	if lease := h.tryInPlace(c, ask); lease != nil {
+		return grant{choice: c, lease: lease}, nil
+	}
 	return h.acquire(ctx, c, ask, func() {})
+}
+
+// tryInPlace asks for room now on the GPUs that the process already uses, where it has a context
+// and perhaps its tensors. It returns nil if there is none, or if the flags choose for it.
+func (h *holder) tryInPlace(c choice, ask ledger.Request) *ledger.Lease {
+	if c.listed || h.Pack || h.Disperse {
+		return nil
+	}
+	ask.Devices = slices.DeleteFunc(slices.Clone(ask.Devices), func(d ledger.Device) bool { return !h.uses(d) })
+	if len(ask.Devices) < ask.Count {
+		return nil
+	}
+	lease, _ := ledger.New(ledger.DefaultDir(), h.warn).TryAcquire(ask) // the ordinary request reports any trouble
+	return lease
+}
+
+func (h *holder) uses(d ledger.Device) bool {
+	if d.Processes == nil {
+		return false
+	}
+	processes, _ := d.Processes() // without the list, no GPU is preferred
+	return slices.ContainsFunc(processes, func(p driver.Process) bool { return p.PID == h.pid })
 }
 
 // chooseOwnDevices is chooseDevices for a process whose view of the GPUs is fixed. A job can

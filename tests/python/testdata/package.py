@@ -40,6 +40,14 @@ def test_use_is_counted_once():
     berth.claim("35GiB", timeout=60).release()  # which fits only with what it already holds
 
 
+def test_it_stays_where_the_tensors_are():
+    allocate("cuda:0", 15)
+    with berth.claim("20GiB") as c:
+        assert c.device == "cuda:0"
+        with berth.claim("22GiB", no_wait=True) as more:
+            assert more.device == "cuda:1"
+
+
 def test_numbers_before_cuda_starts():
     os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES="0,1", CUDASIM_REPORT="report-%p")
     ctypes.CDLL("libcuda.so.1")  # as importing torch does
