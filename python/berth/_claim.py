@@ -46,6 +46,7 @@ class Claim:
         self._holder = holder
         self._owner = os.getpid()
         self._outer_lease = outer_lease
+        self._released = False
         self._request: list[str] = []  # its flags
         self._cell: tuple[str, str] | None = None  # the cell that asked for it, and which run of that
 
@@ -55,12 +56,9 @@ class Claim:
         Tensors that the program still refers to stay on the device, and are then counted as
         anyone's outside the queue. A second call does nothing, nor does one in a forked child.
         """
-        if self._owner != os.getpid():
+        if self._owner != os.getpid() or self._released:
             return
-        try:
-            _held.remove(self)
-        except ValueError:
-            return
+        self._released = True
         try:
             _free_memory(self.device)
         finally:
@@ -69,6 +67,7 @@ class Claim:
             goes_on_unclaimed = not remaining and _notebook.name() is not None  # a script is about to end
             if self._holder.stop(warn=goes_on_unclaimed) != 0:  # it was killed, and a claim outlives that
                 _command.run(["cancel", "--", self.id])
+            _held.remove(self)  # only now, or another thread's request would draw on it
 
     def __enter__(self) -> Self:
         return self
@@ -141,12 +140,13 @@ def claim(
 
 def claims() -> list[Claim]:
     """Returns the claims that this process holds, oldest first."""
-    return [c for c in _held if c._owner == os.getpid() and c._holder.poll() != 0]
+    own = [c for c in _held.copy() if c._owner == os.getpid() and not c._released]
+    return [c for c in own if c._holder.poll() != 0]  # a holder exits with 0 after `berth cancel`
 
 
 def outside_own_claims(env: dict[str, str]) -> dict[str, str]:
     """Changes env so that a request adds to this process's claims, and does not draw on them."""
-    for c in _held:
+    for c in _held.copy():
         if c._owner == os.getpid() and env.get(_LEASE) == c.id:
             env.pop(_LEASE, None)
             if c._outer_lease:

@@ -114,6 +114,16 @@ def test_release_frees_memory_first():
     assert seen == ["cuda:1", [("running", 1)]] and ledger() == []
 
 
+def test_a_thread_waits_for_a_claim_that_is_being_released():
+    def ask_meanwhile():
+        raises(berth.Timeout, "gave up", berth.claim, "39GiB", timeout=0.05)  # and is not refused as one inside it
+
+    cuda = types.SimpleNamespace(is_initialized=ask_meanwhile)
+    sys.modules["torch"] = types.SimpleNamespace(cuda=cuda)
+    with berth.claim("30GiB"):
+        pass
+
+
 def test_a_copy_cannot_release():
     with berth.claim("1GiB") as c:
         pickle.loads(pickle.dumps(c)).release()
