@@ -54,7 +54,7 @@ func TestRealJobsStartInTheSimulatorsOrder(t *testing.T) {
 			flags += fmt.Sprint(" --time ", j.Limit)
 		}
 		events[j.Submit] = func() {
-			shells[i] = m.as(&users[j.User[0]-'0'], "exec berth run %s -- sh %s", flags, j.Command).says("berth: ")
+			shells[i] = m.as(&labUsers[j.User[0]-'0'], "exec berth run %s -- sh %s", flags, j.Command).says("berth: ")
 		}
 		events[starts[i].At+j.Run] = func() { shells[i].send().exits(0) }
 	}
@@ -127,7 +127,7 @@ func TestASweepByTwoVersions(t *testing.T) {
 	m.mixVersions()
 	var shells []*shell
 	for i, j := range jobs {
-		shells = append(shells, m.as(&users[i%3], "berth run --name %s --mem %dGiB --gpus %d -- %s", j.name, j.gib, j.gpus, j.command()))
+		shells = append(shells, m.as(&labUsers[i%3], "berth run --name %s --mem %dGiB --gpus %d -- %s", j.name, j.gib, j.gpus, j.command()))
 	}
 	for _, s := range shells {
 		s.exits(0) // a hog that finds its room taken fails
