@@ -40,7 +40,11 @@ func (c *cluster) testSweep(t *testing.T) {
 		t.Errorf("the sweep has %s, on GPUs %s", got, gpus)
 	}
 	c.sh(t, `scancel "$1" "$2"`, first, neighbour)
-	c.await(t, "the allocation to end", func() bool { return states() == "5 held 4 lost" && c.sh(t, "squeue -h") == "" })
+	unfinished := regexp.MustCompile("running|waiting")
+	c.await(t, "the allocation to end", func() bool { return !unfinished.MatchString(states()) && c.sh(t, "squeue -h") == "" })
+	if got := states(); got != "5 held 4 lost" {
+		t.Fatalf("after the allocation, the sweep has %s\n%s", got, c.sh(t, "berth ls --group lr"))
+	}
 
 	second := sbatch("--gres=gpu:1 second")
 	c.sh(t, `: >"sweep/go-$1"`, second)

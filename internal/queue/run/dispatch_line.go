@@ -34,6 +34,7 @@ type waiter struct {
 	sizedBy  int64 // the size of the history from which its claim follows
 	request  ledger.Request
 	progress progress
+	visits   bool // as in pick; it then says nothing, or its log would fill
 }
 
 // roomInGroup returns how many more jobs of a lane's group may start.
@@ -68,6 +69,7 @@ func (d *dispatcher) setLine(picks []pick) {
 			continue
 		}
 		w.request.More = p.more
+		w.visits = p.visits
 		inLine[p.job.ID] = w
 		all = append(all, w.request)
 		if w == old {
@@ -116,7 +118,7 @@ func (d *dispatcher) waiterFor(p pick, old *waiter, histories map[string][]jobs.
 	identify(&w.request, j, d.store.LatestRuns(key, policy.History))
 	w.progress.hint = w.request.Whole && !asked.MemAuto && j.Sweep == ""
 	w.progress.say = func(message string) {
-		if !asked.Quiet {
+		if !asked.Quiet && !w.visits {
 			d.log(j, message)
 		}
 	}
@@ -129,8 +131,8 @@ func (d *dispatcher) answered(id string, lease *ledger.Lease, err error) {
 	w := d.inLine[id]
 	delete(d.inLine, id)
 	switch {
-	case err == nil && d.stopping.Load():
-		lease.Release()
+	case err == nil && (d.stopping.Load() || detach.HasEnded(w.lane.asked.SlurmStep)):
+		lease.Release() // the room may be free only because the allocation's running jobs have been ended
 	case err == nil:
 		d.start(w, lease)
 	case errors.Is(err, ledger.ErrTooLarge) || errors.Is(err, ledger.ErrCancelled):

@@ -141,7 +141,7 @@ func (d *dispatcher) serve() error {
 			d.setLine(nil)
 			return nil
 		}
-		d.setLine(pickForLine(ready, d.roomInGroup))
+		d.setLine(pickForLine(ready, d.roomInGroup, int(time.Since(d.began)/tick)))
 		d.tendSpare(ready)
 		if mustAnswer {
 			wakeAt = looked

@@ -285,6 +285,16 @@ func TestWaitingJobsAreRecords(t *testing.T) {
 	testenv.Eventually(t, "the jobs to run", func() bool { return m.read("ran") == "1 2 3" })
 }
 
+func TestManyJobsThatCannotStartDoNotHideOneThatCan(t *testing.T) {
+	t.Parallel()
+	for _, flags := range []string{"", "--mem $((1000+i))MiB"} { // one kind of request, and forty
+		m := newMachine(t, "24GiB,24GiB")
+		m.hold("gate", "--devices 0").says("started")
+		m.sh("for i in $(seq 40); do berth run --group g$i --devices 0 %s -- true; done", flags).exits(0)
+		m.sh("berth wait $(berth run --detach --devices 1 -- true)").exits(0)
+	}
+}
+
 func TestARestart(t *testing.T) {
 	t.Parallel()
 	m := newMachine(t, "24GiB")

@@ -3,6 +3,10 @@ package run
 // A dispatcher may have a hundred thousand waiting jobs, and must not look at each of them
 // whenever one starts. So it sorts them into lanes of jobs that differ only in their
 // arguments. A lane is first in, first out, and only its first two jobs can be in line.
+//
+// With more lanes than places in line, the oldest might all wait for one busy GPU while a later
+// one could start. So each kind of request gets a place before any gets a second, and the last
+// few places go round the lanes that are left.
 
 import (
 	"cmp"
@@ -14,8 +18,9 @@ import (
 )
 
 const (
-	inLinePerLane = 2
-	inLineAtMost  = 32
+	inLinePerLane  = 2
+	inLineAtMost   = 32
+	visitingPlaces = 4 // of those, when there are more lanes than that
 )
 
 // A laneKey is all that decides when and where a job can start.
@@ -121,21 +126,52 @@ func byTurn(a, b *lane) int {
 	return cmp.Or(cmp.Compare(b.asked.Priority, a.asked.Priority), compareEntries(a.waiting[0], b.waiting[0]))
 }
 
+// shareOut returns the lanes that get a place in line on a turn, of which the first few keep theirs
+// from turn to turn. The ready lanes are in the order of byTurn.
+func shareOut(ready []*lane, turn int) (placed []*lane, lasting int) {
+	if len(ready) <= inLineAtMost {
+		return ready, len(ready)
+	}
+	type kind struct {
+		request string
+		claim   int64
+	}
+	counts := map[kind]int{}
+	likeBefore := map[*lane]int{}
+	for _, l := range ready {
+		k := kind{l.key.request, l.key.claim}
+		likeBefore[l] = counts[k]
+		counts[k]++
+	}
+	ordered := slices.Clone(ready)
+	slices.SortStableFunc(ordered, func(a, b *lane) int { return cmp.Compare(likeBefore[a], likeBefore[b]) })
+	lasting = inLineAtMost - visitingPlaces
+	placed = slices.Clone(ordered[:lasting])
+	rest := ordered[lasting:]
+	for i := range visitingPlaces {
+		placed = append(placed, rest[(turn*visitingPlaces+i)%len(rest)])
+	}
+	return placed, lasting
+}
+
 // A pick is a job that should be in line.
 type pick struct {
-	job  *jobs.Job
-	lane *lane
-	more int // how many wait behind it that are not in line
+	job    *jobs.Job
+	lane   *lane
+	more   int  // how many wait behind it that are not in line
+	visits bool // it is in line for this turn only
 }
 
 // pickForLine chooses among lanes that are in the order of byTurn. Each lane's first job comes
 // before any lane's second. Calling room tells how many more jobs of a lane's group may run.
-func pickForLine(ready []*lane, room func(*lane) int) []pick {
+func pickForLine(ready []*lane, room func(*lane) int, turn int) []pick {
+	ready = slices.DeleteFunc(slices.Clone(ready), func(l *lane) bool { return room(l) <= 0 })
+	ready, lasting := shareOut(ready, turn)
 	var picks []pick
 	taken := map[string]int{} // by group
 	last := map[*lane]int{}   // the index of each lane's last pick
 	for depth := range inLinePerLane {
-		for _, l := range ready {
+		for i, l := range ready {
 			if len(picks) == inLineAtMost {
 				return picks
 			}
@@ -148,7 +184,7 @@ func pickForLine(ready []*lane, room func(*lane) int) []pick {
 			}
 			taken[l.key.group]++
 			last[l] = len(picks)
-			picks = append(picks, pick{l.waiting[depth].job, l, len(l.waiting) - depth - 1})
+			picks = append(picks, pick{l.waiting[depth].job, l, len(l.waiting) - depth - 1, i >= lasting})
 		}
 	}
 	return picks
