@@ -383,6 +383,9 @@ func TestCloseEndsLoadsAndLeavesHeldModels(t *testing.T) {
 	if wasClosed || !held.closed.Load() {
 		t.Errorf("closed before the release: %v, and after: %v", wasClosed, held.closed.Load())
 	}
+	if reserved := r.handle.Stats().Reserved; reserved > 0 {
+		t.Errorf("%v is not given back", reserved)
+	}
 }
 
 func TestDroppedReleaseIsALeak(t *testing.T) {

@@ -75,6 +75,7 @@ func (c *Cache[T]) release(e *entry[T]) {
 	c.mu.Unlock()
 	if isLastOfClosed { // Close could not wait for it, and the Manager may be closed next
 		<-e.unloaded
+		c.emptyDeviceCache()
 	}
 }
 

@@ -117,7 +117,6 @@ func (r *run) admit(ctx context.Context) error {
 		switch verdict {
 		case started:
 			r.gate.enter(&r.ticket)
-			r.gate.countRun()
 			r.patience.forgetRefusal()
 			return nil
 		case refused:
@@ -136,7 +135,8 @@ func (r *run) admit(ctx context.Context) error {
 
 // waitParked lends the run's unused reservation while it waits.
 func (r *run) waitParked(ctx context.Context, wait func(context.Context) error) error {
-	unused, inputs := r.setAside(), r.inputBytes()
+	unused := r.setAside()
+	inputs := r.inputBytes()
 	r.gate.park(unused, inputs)
 	defer r.gate.park(-unused, -inputs)
 	return wait(ctx)
@@ -159,11 +159,12 @@ func (r *run) tryToStart() (verdict, error) {
 	}
 	d := r.demand(now.limit > 0)
 	r.ticket = ticket{limit: now.limit, allowance: r.allowance(&now, &d), measured: d.measured}
+	r.ticket.covered = now.ownSetAside - d.outputs
 	if r.ticket.allowance < 0 {
 		return refused, r.overBudget(0)
 	}
 	if now.limit > 0 && d.outputs+d.peak <= r.ticket.allowance {
-		r.gate.keepRoomFor(d.outputs + d.peak - now.ownSetAside)
+		r.gate.keepRoomFor(d.peak - r.ticket.covered)
 	}
 	if now.running > 0 {
 		return r.startBesideOthers(&now, &d)

@@ -186,6 +186,15 @@ func TestReservationsLeaveRoomForRuns(t *testing.T) {
 	}
 }
 
+func TestRoomIsKeptAfterAShapesFirstRun(t *testing.T) {
+	r := newRig(t)
+	r.ok(r.cpu.SetLimit(32 * berth.MiB))
+	testenv.Must(r.runOnes(t.Context(), r.load("outer"), 2000))
+	if kept := r.cpu.Stats().KeptFree; kept < 2000*2000*4 {
+		t.Errorf("%v is kept free", kept)
+	}
+}
+
 // The reservations were made before any run said how much room to leave, and fill the limit.
 func TestRunBorrowsTheReservationsOfThoseBehindIt(t *testing.T) {
 	const limit = 32 * berth.MiB

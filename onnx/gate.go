@@ -43,13 +43,13 @@ type gate struct {
 	head    chan struct{} // full while a run is at the head of the line
 	changed chan struct{} // tells that run when another has ended or is no longer blocked
 
-	// The most that a run took outside its own reservation, in the last window of runs and
-	// in this one. Only the head of the line uses them.
-	lastNeed, need int64
-	runsInWindow   int
-
 	mu sync.Mutex
 	gateState
+
+	// The most that a run took outside its own reservation, in the last window of runs and
+	// in this one.
+	lastNeed, need int64
+	runsInWindow   int
 }
 
 // A gateState says what is going on behind a gate.
@@ -152,8 +152,10 @@ func (g *gate) joinLine(ctx context.Context) error {
 func (g *gate) leaveLine() { <-g.head }
 
 // keepRoomFor has reservations and model caches leave room for a run that needs n bytes,
-// until many runs have needed less. The caller must be at the head of the line.
+// until many runs have needed less.
 func (g *gate) keepRoomFor(n int64) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
 	before := max(g.lastNeed, g.need)
 	g.need = max(g.need, n)
 	if after := max(g.lastNeed, g.need); after != before {
@@ -161,8 +163,8 @@ func (g *gate) keepRoomFor(n int64) {
 	}
 }
 
-// countRun moves the window of keepRoomFor on. The caller must be at the head of the line.
-func (g *gate) countRun() {
+// countRunLocked moves the window of keepRoomFor on.
+func (g *gate) countRunLocked() {
 	g.runsInWindow++
 	if g.runsInWindow == needWindow {
 		g.handle.KeepFree(berth.Size(g.need))
@@ -174,6 +176,7 @@ func (g *gate) countRun() {
 type ticket struct {
 	limit     int64 // 0 for none
 	allowance int64 // the most that the runtime could ever hold for the run
+	covered   int64 // what its reservation has left beside the foreseen outputs; may be negative
 
 	measured bool
 	borrows  bool
@@ -183,6 +186,7 @@ type ticket struct {
 func (g *gate) enter(t *ticket) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	g.countRunLocked()
 	g.running++
 	g.promised += t.promise
 	if !t.measured {

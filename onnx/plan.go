@@ -176,6 +176,9 @@ func (r *run) remember() {
 	if r.exact && !u.overflowed && !r.outputWasChunk && u.peak <= r.plan.peak {
 		return
 	}
+	if r.ticket.limit > 0 { // these very shapes may never come again
+		r.gate.keepRoomFor(u.peak - r.ticket.covered)
+	}
 	p := plan{
 		peak:           u.peak,
 		outputBytes:    r.outputBytes,
