@@ -2,6 +2,7 @@ package main
 
 // Eight clients share a small BERT and a tiny MLP. The texts grow longer through a round, so
 // the BERT keeps meeting shapes larger than any before, and each round loads both afresh.
+// A second pass then repeats the requests, whose shapes the models have now seen.
 
 import (
 	"context"
@@ -34,43 +35,60 @@ func compareLimits(dir string, small bool) {
 	bert := filepath.Join(dir, "bert.onnx")
 	mlp := filepath.Join(dir, "mlp.onnx")
 	contenders := []struct {
-		name  string
-		load  func() pair
-		rates []float64
-		p99s  []time.Duration
+		name        string
+		load        func() pair
+		fresh, seen tally
 	}{
 		{name: "berth, no limit", load: func() pair { return berthPair(bert, mlp, 0) }},
 		{name: "berth, a limit of 16 GiB", load: func() pair { return berthPair(bert, mlp, 16*berth.GiB) }},
 		{name: "onnxruntime_go", load: func() pair { return peerPair(bert, mlp) }},
 	}
-	for range rounds {
+	for round := range rounds {
 		for i := range contenders {
-			c := &contenders[i]
+			c := &contenders[(round+i)%len(contenders)]
 			p := c.load()
-			elapsed, latencies := underLoad(8, requests, func(n int) {
-				if n%4 == 0 {
-					p.embed(slices.Repeat([]int64{1}, 1+128*n/requests))
-				} else {
-					p.classify(make([]float32, 64))
-				}
-			})
+			c.fresh.addPass(p, requests)
+			c.seen.addPass(p, requests)
 			p.close()
-			c.rates = append(c.rates, float64(requests)/elapsed.Seconds())
-			c.p99s = append(c.p99s, percentile(latencies, 99))
 		}
 	}
 
 	fmt.Printf("\na far limit: 8 clients, %d requests of growing shapes, one thread a run\n", requests)
-	table := text.Table{Header: []string{"", "REQUESTS/S", "OF NO LIMIT", "99TH PERCENTILE", "OF NO LIMIT"}}
-	base := contenders[0]
+	table := text.Table{Header: []string{"", "SHAPES", "REQUESTS/S", "OF NO LIMIT", "99TH PERCENTILE", "OF NO LIMIT"}}
 	for _, c := range contenders {
-		table.Rows = append(table.Rows, []string{
-			c.name,
-			fmt.Sprintf("%.0f", median(c.rates)), fmt.Sprintf("%.2fx", median(c.rates)/median(base.rates)),
-			text.Duration(median(c.p99s)), fmt.Sprintf("%.2fx", float64(median(c.p99s))/float64(median(base.p99s))),
-		})
+		table.Rows = append(table.Rows, append([]string{c.name, "new"}, c.fresh.beside(contenders[0].fresh)...))
+	}
+	for _, c := range contenders {
+		table.Rows = append(table.Rows, append([]string{c.name, "seen"}, c.seen.beside(contenders[0].seen)...))
 	}
 	fmt.Print(table.String())
+}
+
+// A tally holds the requests of all rounds.
+type tally struct {
+	elapsed   time.Duration
+	latencies []time.Duration
+}
+
+func (t *tally) addPass(p pair, requests int) {
+	elapsed, latencies := underLoad(8, requests, func(n int) {
+		if n%4 == 0 {
+			p.embed(slices.Repeat([]int64{1}, 1+128*n/requests))
+		} else {
+			p.classify(make([]float32, 64))
+		}
+	})
+	t.elapsed += elapsed
+	t.latencies = append(t.latencies, latencies...)
+}
+
+// beside returns the throughput and the 99th percentile, each with its ratio to base's.
+func (t tally) beside(base tally) []string {
+	p99 := percentile(t.latencies, 99)
+	return []string{
+		fmt.Sprintf("%.0f", float64(len(t.latencies))/t.elapsed.Seconds()), fmt.Sprintf("%.2fx", float64(base.elapsed)/float64(t.elapsed)),
+		text.Duration(p99), fmt.Sprintf("%.2fx", float64(p99)/float64(percentile(base.latencies, 99))),
+	}
 }
 
 // underLoad has the clients make the requests between them, each as soon as its last is answered.
