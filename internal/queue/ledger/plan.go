@@ -68,7 +68,7 @@ func (p *plan) addHolders() {
 		if h == p.self || h.Source == Loose {
 			continue
 		}
-		holder := policy.Holder{User: h.uid, Ran: p.ran(h), Length: h.length(), Preemptible: p.willYield(h, askedToYield)}
+		holder := policy.Holder{User: h.uid, Ran: p.ran(h), Length: p.length(h), Preemptible: p.willYield(h, askedToYield)}
 		for i, t := range p.tallies {
 			s := t.shareOf[h]
 			occupies := s.anyInTree(func(s *share) bool { return s != t.self && s.occupies() })
@@ -93,6 +93,11 @@ func (s *scan) ran(h *peer) time.Duration {
 		return max(0, s.now.Sub(time.Unix(0, cmp.Or(h.Since, h.Ticket))))
 	}
 	return s.instant.Sub(h.Started)
+}
+
+func (s *scan) length(r *peer) policy.Length {
+	byDefault, _ := s.settings.TimeLimit(0)
+	return policy.Length{Limit: max(0, r.Limit), Imposed: r.Limit == byDefault, Estimate: r.Estimate}
 }
 
 func (s *scan) maxWait() time.Duration { return cmp.Or(s.settings.MaxWait, policy.DefaultMaxWait) }
@@ -146,7 +151,7 @@ func (p *plan) addWaiters(passOver func(*waiter) bool) {
 // it competes for any scanned device.
 func (p *plan) describeWaiter(w *waiter, r *peer) (policy.Waiter, bool) {
 	out := policy.Waiter{
-		User: r.uid, Waited: p.instant.Sub(w.instant), Class: w.class, Priority: r.Priority, Length: r.length(),
+		User: r.uid, Waited: p.instant.Sub(w.instant), Class: w.class, Priority: r.Priority, Length: p.length(r),
 		Count: r.Want.Count, Bytes: r.Want.Bytes, Whole: r.Want.Whole, HostBytes: r.Want.HostBytes,
 		Headroom: r.Want.Headroom, Order: r.Want.Order,
 		Preemptible: r.Preemptible, InsideHostJob: r.InHostJob, HostShort: r.HostShort,

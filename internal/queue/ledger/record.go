@@ -143,10 +143,6 @@ func (c claim) onGPU() bool { return !c.Host || c.Unified }
 // fraction returns n as a part of the claim's device.
 func (c claim) fraction(n int64) float64 { return min(1, float64(n)/float64(max(c.Total, c.Bytes, 1))) }
 
-func (r *record) length() policy.Length {
-	return policy.Length{Limit: max(0, r.Limit), Estimate: r.Estimate}
-}
-
 const (
 	recordHead = `{"crc32":"`
 	recordMid  = `","record":`

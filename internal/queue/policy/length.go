@@ -6,7 +6,6 @@ package policy
 // only ever orders jobs. It never ends one.
 
 import (
-	"cmp"
 	"slices"
 	"time"
 )
@@ -18,10 +17,10 @@ const (
 	// unknownLength is how many seconds a command that has never run is expected to take.
 	unknownLength = 2 * 3600
 	// priorRuns is how many runs that expectation counts for, beside the real ones.
-	priorRuns = 2
+	priorRuns = 1
 	// People declare more time than they need. A job is expected to use between these parts of its limit.
-	leastOfLimit = 0.3
-	mostOfLimit  = 0.5
+	leastOfLimit = 1.0 / 4
+	mostOfLimit  = 1.0 / 3
 )
 
 // A Run is an ended attempt of the same command: the same user, folder and script.
@@ -64,22 +63,29 @@ func prefer(runs []Run, wanted func(Run) bool) []Run {
 
 // A Length is what is known of how long a job takes.
 type Length struct {
-	Limit    time.Duration // declared, and enforced; 0 if none
+	Limit    time.Duration // enforced; 0 if none
+	Imposed  bool          // the limit is the administrator's default, and says nothing of this job
 	Estimate Estimate
 }
 
 // Known reports whether anything is.
-func (l Length) Known() bool { return l.Limit > 0 || l.Estimate.Runs > 0 }
+func (l Length) Known() bool { return l.isDeclared() || l.Estimate.Runs > 0 }
+
+func (l Length) isDeclared() bool { return l.Limit > 0 && !l.Imposed }
 
 // guess returns the expected run time in seconds. A few runs prove little, so their
 // mean is drawn toward that of a command never seen.
 func (l Length) guess() float64 {
 	runs := float64(l.Estimate.Runs)
 	mean := (runs*l.Estimate.Mean.Seconds() + priorRuns*unknownLength) / (runs + priorRuns)
-	if l.Limit > 0 {
-		return max(min(mean, l.Limit.Seconds()*mostOfLimit), l.Limit.Seconds()*leastOfLimit)
+	limit := l.Limit.Seconds()
+	switch {
+	case limit == 0:
+		return mean
+	case l.Imposed:
+		return min(mean, limit)
 	}
-	return mean
+	return max(min(mean, limit*mostOfLimit), limit*leastOfLimit)
 }
 
 // remaining returns how many more seconds a job that has run for ran is expected to take:
@@ -110,9 +116,12 @@ func (l Length) overrun(seconds float64) float64 {
 // likelyRemaining is remaining without its allowance for the tail: what a person would
 // expect. A job that has outlasted its estimate should go on for as long again.
 func (l Length) likelyRemaining(ran time.Duration) float64 {
-	length := cmp.Or(l.Limit, time.Hour)
-	if l.Estimate.Runs > 0 {
+	length := time.Hour
+	switch {
+	case l.Estimate.Runs > 0:
 		length = l.Estimate.Mean
+	case l.isDeclared():
+		length = l.Limit
 	}
 	left := length - ran
 	if left <= 0 {

@@ -78,6 +78,14 @@ func TestShortJobsGoFirstButAClassKeepsItsOrder(t *testing.T) {
 	wantVerdicts(t, s, NoRoom, InTurn, Start)
 }
 
+func TestTheAdministratorsDefaultTimeHidesNoShortJob(t *testing.T) {
+	s := newState(1)
+	for _, run := range []time.Duration{3 * time.Hour, time.Minute} {
+		s.wait(Waiter{Bytes: card, Waited: run, Length: Length{Limit: 48 * time.Hour, Imposed: true, Estimate: took(run).Estimate}})
+	}
+	wantVerdicts(t, s, NoRoom, Start)
+}
+
 func TestPriorityPassesNobodyElse(t *testing.T) {
 	s := newState(1)
 	s.Users[1] = User{RecentUse: time.Hour}

@@ -5,7 +5,7 @@ package policy
 // then describe a waiter:
 //
 //	cost    = share × size × expected run time
-//	urgency = (1 + size × (waited / patience)^3) / share
+//	urgency = (1 + size × (waited / patience)^2) / share
 //
 // When there is room, the lowest cost is served first: light users, and little jobs. Urgency
 // says whose waiting matters most, and so for whom room is kept (reserve.go).
@@ -18,13 +18,13 @@ import (
 
 const (
 	// heldUse is the use, in seconds, that a GPU counts for while it is held, so that turns alternate at once.
-	heldUse = 3600
-	// leastShare is added to every share. A user who has had nothing weighs 11 times the heaviest.
-	leastShare = 0.1
+	heldUse = 2 * 3600
+	// leastShare is added to every share. A user who has had nothing weighs 6 times the heaviest.
+	leastShare = 0.2
 	// leastWork, in GPU-seconds, is added to every job. Among jobs far smaller, only the user's turn counts.
-	leastWork = 900
+	leastWork = 1800
 	// patience is the wait that doubles a one-GPU job's urgency, as a part of the longest wait.
-	patience = 0.1
+	patience = 0.05
 	// longSweep is the number of like jobs beyond which their urgency falls. So many mostly wait
 	// for each other, and would borrow a colleague's reserved room again and again.
 	longSweep = 32
@@ -123,7 +123,7 @@ func (s *State) weigh(c *candidate, share float64) {
 
 	age := c.Waited.Seconds() / (patience * s.maxWait().Seconds())
 	sweep := max(1, float64(1+c.likeJobs)/longSweep)
-	c.urgency = (1 + size*age*age*age) / (share * sweep * sweep)
+	c.urgency = (1 + size*age*age) / (share * sweep * sweep)
 }
 
 func byArrival(a, b *candidate) int {
