@@ -123,6 +123,19 @@ func TestTopFlagsAJobOnTheWrongDevice(t *testing.T) {
 	}
 }
 
+func TestTopShowsAnIdleJobBesideABusyOne(t *testing.T) {
+	w := newWatched(t)
+	w.start("holds", "berth run --devices 0 --name busy --mem 4GiB -- hog 2GiB 86400")
+	w.start("started", "berth run --devices 0 --name idle --mem 4GiB -- sleep 86400")
+	testenv.Eventually(t, "only the job that does nothing to be idle", func() bool {
+		idle := map[string]bool{}
+		for _, j := range w.snapshot("").Jobs {
+			idle[*j.Name] = j.IdleSeconds != nil
+		}
+		return idle["idle"] && !idle["busy"]
+	})
+}
+
 func TestTopWithHiddenPIDs(t *testing.T) {
 	for _, quirk := range []string{"nopids", "hostpids", "wddm"} {
 		w := newWatched(t, "CUDASIM_QUIRKS="+quirk)

@@ -1,8 +1,8 @@
 package ledger
 
 // Is a job's GPU working for it? Some drivers say which processes have computed lately.
-// With the others a card's load is all there is, and every job on a loaded card counts as
-// working. A holder writes down when its work stopped, so that anyone can see it at once.
+// With the others a card's load is all there is, and every job with memory on a loaded card
+// counts as working. A holder writes down when its work stopped, so that anyone can see it at once.
 
 import (
 	"slices"
@@ -28,7 +28,7 @@ func (d Device) WorksFor(match func(pid int) bool) (works, known bool) {
 }
 
 // noteActivity records when the lease, whose record is r, turns idle or busy.
-func (l *Lease) noteActivity(r *record) {
+func (l *Lease) noteActivity(r *record, samples []Sample) {
 	now := l.l.instant()
 	l.mu.Lock()
 	due := now.Sub(l.activityRead) >= activityEvery
@@ -40,8 +40,11 @@ func (l *Lease) noteActivity(r *record) {
 		return
 	}
 	who := newOwners([]*peer{{record: *r}})
-	busy := slices.ContainsFunc(l.Devices(), func(d Device) bool {
-		works, known := d.WorksFor(func(pid int) bool { return who.of(pid) != nil })
+	busy := slices.ContainsFunc(samples[:len(l.Devices())], func(s Sample) bool {
+		if s.Used == 0 && !s.Host {
+			return false // it has no process there, so the load is another job's
+		}
+		works, known := s.WorksFor(func(pid int) bool { return who.of(pid) != nil })
 		return works || !known
 	})
 	switch {

@@ -1,5 +1,7 @@
 package ledger
 
+// What berth doctor asks of the directory.
+
 import (
 	"errors"
 	"fmt"

@@ -1,5 +1,7 @@
 package ledger
 
+// The ledger's view of a device, and how it is made from a driver's.
+
 import (
 	"time"
 

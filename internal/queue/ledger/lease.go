@@ -1,5 +1,7 @@
 package ledger
 
+// A granted request: naming its processes, keeping its record in place, charging its user, and ending it.
+
 import (
 	"errors"
 	"fmt"

@@ -1,5 +1,7 @@
 package ledger
 
+// What a caller asks for, and how that is checked and turned into a record.
+
 import (
 	"cmp"
 	"errors"

@@ -1,5 +1,7 @@
 package ledger
 
+// One reading of the directory and the devices. Every decision and report starts from one.
+
 import (
 	"fmt"
 	"slices"

@@ -1,5 +1,7 @@
 package ledger
 
+// Why a request waits or can never fit, in words for its user.
+
 import (
 	"cmp"
 	"fmt"

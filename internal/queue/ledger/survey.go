@@ -1,5 +1,7 @@
 package ledger
 
+// A scan as a report, for berth top and the commands that look jobs up.
+
 import (
 	"cmp"
 	"slices"

@@ -34,7 +34,7 @@ func (l *Lease) Sample() []Sample {
 	for i, d := range l.devices {
 		samples[i] = Sample{Device: d, Used: used[i], Claim: r.Claims[i].Bytes, Whole: r.Claims[i].Whole}
 	}
-	l.noteActivity(&r)
+	l.noteActivity(&r, samples)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.meterLocked(func(i int) int64 { return used[i] })

@@ -93,7 +93,7 @@ func (sc *Screen) View() string {
 	counts := fmt.Sprintf("  %d running, %d waiting, %d outside", s.count(ledger.Running), s.count(ledger.Waiting), s.count(ledger.Outside))
 	title = append(title, span{"", counts})
 	// Bars and history give way to the jobs on a low terminal.
-	graphs := sc.Height >= 2*len(s.Devices)+6+min(len(jobs), 6)
+	graphs := sc.Height >= 2*len(s.Devices)+6+min(len(jobs), 10)
 	lines := slices.Concat([]string{sc.line(title...), ""}, sc.devices(graphs), []string{"", jobs[0]})
 
 	jobs = jobs[1:]

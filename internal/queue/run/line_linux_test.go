@@ -1,9 +1,10 @@
 package run
 
-// The line with real processes: against its simulator, and beside the last release.
+// The line with real processes: against its simulator, in its accounts, and beside the last release.
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"maps"
 	"os"
@@ -14,6 +15,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/internal/queue/ledger"
+	"github.com/berth/berth/internal/queue/monitor"
 	"github.com/berth/berth/internal/queue/policy/simulate"
 	"github.com/berth/berth/internal/testenv"
 )
@@ -89,6 +91,22 @@ func (m *machine) awaitRunning(names []string) {
 		}
 		return running == len(names)
 	})
+}
+
+func TestUsageIsByUserAndClaimedBesideUsed(t *testing.T) {
+	m := newMachine(t, "24GiB", true)
+	m.as(&labUsers[0], "berth run --mem 16GiB -- hog 7792MiB 1").exits(0)
+	m.as(&labUsers[1], "berth run --mem 1GiB -- true").exits(0)
+	var usage monitor.Usage
+	check(t, json.Unmarshal([]byte(m.as(&labUsers[2], "berth usage --json").exits(0).stdout()), &usage))
+	if len(usage.Users) != 2 {
+		t.Fatalf("the usage is %+v", usage)
+	}
+	const leastClaimed = 16.0 / 24 / 3600
+	u := usage.Users[0]
+	if u.User != fmt.Sprint(labUsers[0].uid) || u.Jobs != 1 || u.Claimed < leastClaimed || u.Used <= 0 || u.Used > 0.51*u.Claimed {
+		t.Errorf("a job that filled half of its claim for a second gives %+v", u)
+	}
 }
 
 // mixVersions installs the commands "released" and "current". It makes "berth run --name N"
