@@ -14,7 +14,7 @@ import (
 const sweepTrainer = `#!/bin/sh
 echo "$SLURM_JOB_ID $CUDA_VISIBLE_DEVICES" >>placed
 until [ -e "go-$SLURM_JOB_ID" ]; do sleep 0.1; done
-exec hog 7GiB 0
+exec "$LD_LIBRARY_PATH/hog" 7GiB 0
 `
 
 // testSweep runs the manual's two scripts, with the first allocation cancelled halfway.
@@ -32,6 +32,14 @@ func (c *cluster) testSweep(t *testing.T) {
 	placed := func(job string) string {
 		return strings.Join(strings.Fields(c.sh(t, `awk -v job="$1" '$1 == job {print $2}' sweep/placed | sort -u`, job)), ",")
 	}
+	endsWith := func(want string) {
+		t.Helper()
+		unfinished := regexp.MustCompile("running|waiting")
+		c.await(t, "the allocation to end", func() bool { return c.sh(t, "squeue -h") == "" && !unfinished.MatchString(states()) })
+		if got := states(); got != want {
+			t.Fatalf("the sweep has %s; want %s\n%s", got, want, c.sh(t, "berth ls --group lr"))
+		}
+	}
 
 	neighbour := sbatch("--gres=gpu:2 --wrap 'sleep 1000'")
 	first := sbatch("first")
@@ -40,15 +48,11 @@ func (c *cluster) testSweep(t *testing.T) {
 		t.Errorf("the sweep has %s, on GPUs %s", got, gpus)
 	}
 	c.sh(t, `scancel "$1" "$2"`, first, neighbour)
-	unfinished := regexp.MustCompile("running|waiting")
-	c.await(t, "the allocation to end", func() bool { return !unfinished.MatchString(states()) && c.sh(t, "squeue -h") == "" })
-	if got := states(); got != "5 held 4 lost" {
-		t.Fatalf("after the allocation, the sweep has %s\n%s", got, c.sh(t, "berth ls --group lr"))
-	}
+	endsWith("5 held 4 lost")
 
 	second := sbatch("--gres=gpu:1 second")
 	c.sh(t, `: >"sweep/go-$1"`, second)
-	c.await(t, "the sweep to end", func() bool { return states() == "9 done" && c.sh(t, "squeue -h") == "" })
+	endsWith("9 done")
 	if gpus, starts := placed(second), c.sh(t, "wc -l <sweep/placed"); gpus != "0" || starts != "13" {
 		t.Errorf("after %s starts, the second allocation has used GPUs %s", starts, gpus)
 	}
