@@ -40,7 +40,8 @@ func (l *Ledger) Check() (advice []string, err error) {
 	if st.Mode&0o022 == 0 {
 		advice = append(advice, "only its owner can write it, so other users cannot join the queue; chmod 1777 lets them")
 	} else if st.Uid != 0 {
-		advice = append(advice, fmt.Sprintf("its owner (uid %d) can delete anyone's lease; on a shared machine, have root own it", st.Uid))
+		advice = append(advice,
+			fmt.Sprintf("its owner (uid %d) can delete anyone's lease; on a shared machine, have root own it", st.Uid))
 	}
 	if remote(top.fd) {
 		advice = append(advice,

@@ -121,7 +121,8 @@ func (a *Account) secureLocked(h *holding, growth *int64, n int64, check func() 
 			return err
 		}
 		if !v.racing || try == 2 {
-			return &BusyError{Status{Reason: fmt.Sprintf("%s of %s is promised to other jobs (see berth top)", size.Format(v.Promised), h.Name)}}
+			reason := fmt.Sprintf("%s of %s is promised to other jobs (see berth top)", size.Format(v.Promised), h.Name)
+			return &BusyError{Status{Reason: reason}}
 		}
 		time.Sleep(rand.N(500 * time.Microsecond << try))
 	}

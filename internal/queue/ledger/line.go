@@ -119,8 +119,6 @@ type waiter struct {
 	rung    bool  // and has yet to answer
 }
 
-func (w *waiter) dead() bool { return w.opened && w.peer == nil }
-
 // A line is one reading of the waiters. It keeps at most one folder open.
 type line struct {
 	top     dir

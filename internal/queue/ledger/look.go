@@ -152,7 +152,8 @@ func (a *applicant) judge(p *plan, places []int) outlook {
 		return o
 	}
 	if a.Want.claimsNothing() {
-		return outlook{take: p.candidates(nil, &want{Among: a.Want.Among, Count: a.Want.Count, Order: Listed}, func(int) bool { return true })}
+		listed := want{Among: a.Want.Among, Count: a.Want.Count, Order: Listed}
+		return outlook{take: p.candidates(nil, &listed, func(int) bool { return true })}
 	}
 	index := slices.IndexFunc(p.waiting, func(w *waiter) bool { return w.key == a.key() })
 	decision := p.Decisions[index]

@@ -21,7 +21,8 @@ type ancestry []*peer
 // claims anything: behind such a lease it is safe to queue.
 func (s *scan) ancestry(id string) ancestry {
 	var leases ancestry
-	for h := findHolder(s.holders, id, s.l.uid); h != nil && !slices.Contains(leases, h); h = findHolder(s.holders, h.Parent, s.l.uid) {
+	find := func(id string) *peer { return findHolder(s.holders, id, s.l.uid) }
+	for h := find(id); h != nil && !slices.Contains(leases, h); h = find(h.Parent) {
 		leases = append(leases, h)
 	}
 	if !slices.ContainsFunc(leases, func(h *peer) bool { return !h.Want.claimsNothing() }) {

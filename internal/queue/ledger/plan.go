@@ -74,7 +74,8 @@ func (p *plan) addHolders() {
 			occupies := s.anyInTree(func(s *share) bool { return s != t.self && s.occupies() })
 			if s.parent == nil && (occupies || s.claimed() > 0) {
 				whole := s.anyInTree(func(s *share) bool { return s.whole })
-				holder.Claims = append(holder.Claims, policy.Claim{Device: i, Bytes: s.promised + s.mostUsed, Whole: whole, Indirect: !occupies})
+				c := policy.Claim{Device: i, Bytes: s.promised + s.mostUsed, Whole: whole, Indirect: !occupies}
+				holder.Claims = append(holder.Claims, c)
 			}
 		}
 		p.state.Holders = append(p.state.Holders, holder)

@@ -118,7 +118,8 @@ func (r *Request) check(stored *record) error {
 	case !validID(stored.ID):
 		return fmt.Errorf("%q is not a lease's id", stored.ID)
 	case w.Count > len(w.Among):
-		return errtext.Newf(ErrTooLarge, "need %d devices, which can never fit: there are only %d to choose from", w.Count, len(w.Among))
+		return errtext.Newf(ErrTooLarge, "need %d devices, which can never fit: there are only %d to choose from",
+			w.Count, len(w.Among))
 	case r.HostBytes > 0 && (!r.HostDevice.Host || slices.Contains(w.Among, r.HostDevice.UUID)):
 		return errors.New("host memory can be claimed only beside a GPU; claim it alone with --devices cpu --mem")
 	case r.PID != 0 && !stored.anyProcessRuns():

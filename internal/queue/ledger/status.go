@@ -262,7 +262,8 @@ func (s *scan) checkPossible(w *want) error {
 // checkLimits is checkPossible for the host's size and the administrator's limits.
 func (s *scan) checkLimits(w *want, one *tally) error {
 	if limit := s.settings.GPUsPerUser; limit > 0 && w.Count > limit && !one.Host {
-		return neverFits(w, "a user may hold only %s here (gpus_per_user in %s); ask for fewer", text.Count(limit, "GPU"), settings.Path())
+		return neverFits(w, "a user may hold only %s here (gpus_per_user in %s); ask for fewer",
+			text.Count(limit, "GPU"), settings.Path())
 	}
 	for _, t := range s.tallies {
 		switch {

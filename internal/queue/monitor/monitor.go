@@ -66,7 +66,9 @@ func (m *Monitor) Snapshot() (Snapshot, error) {
 			continue
 		}
 		names[u.UUID] = u.Name
-		wanted := slices.ContainsFunc(survey.Jobs, func(j ledger.Job) bool { return j.HostBytes > 0 || slices.Contains(j.Among, u.UUID) })
+		wanted := slices.ContainsFunc(survey.Jobs, func(j ledger.Job) bool {
+			return j.HostBytes > 0 || slices.Contains(j.Among, u.UUID)
+		})
 		if !u.Host || wanted || u.Drained || m.shown == 0 {
 			s.Devices = append(s.Devices, describeDevice(m.devices[i], u, survey.Jobs))
 		}

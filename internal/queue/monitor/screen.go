@@ -90,7 +90,8 @@ func (sc *Screen) View() string {
 	if slices.ContainsFunc(s.Devices, func(d Device) bool { return d.Simulated }) {
 		title = append(title, span{yellow, "  simulated"})
 	}
-	counts := fmt.Sprintf("  %d running, %d waiting, %d outside", s.count(ledger.Running), s.count(ledger.Waiting), s.count(ledger.Outside))
+	counts := fmt.Sprintf("  %d running, %d waiting, %d outside",
+		s.count(ledger.Running), s.count(ledger.Waiting), s.count(ledger.Outside))
 	title = append(title, span{"", counts})
 	// Bars and history give way to the jobs on a low terminal.
 	graphs := sc.Height >= 2*len(s.Devices)+6+min(len(jobs), 10)
@@ -106,7 +107,11 @@ func (sc *Screen) View() string {
 	}
 	lines = append(append(lines, jobs...), make([]string, room-len(jobs))...)
 	footer := []span{{faint, keys}}
-	legend := []span{{green, "   █"}, {faint, " jobs  "}, {cyan, "▒"}, {faint, " claimed, unused  "}, {magenta, "▓"}, {faint, " outside"}}
+	legend := []span{
+		{green, "   █"}, {faint, " jobs  "},
+		{cyan, "▒"}, {faint, " claimed, unused  "},
+		{magenta, "▓"}, {faint, " outside"},
+	}
 	if graphs && text.Width(keys)+40 <= sc.Width {
 		footer = append(footer, legend...)
 	}
