@@ -30,7 +30,7 @@ func (b *bench) compareDetached() error {
 
 func (b *bench) measure(s *spooler, r *report) error {
 	gap, err := timeHandover(func(job []string) error {
-		_, err := b.play(s, b.handovers, job...)
+		_, _, err := b.play(s, b.handovers, job...)
 		return err
 	})
 	if err != nil {
@@ -46,12 +46,15 @@ func (b *bench) measure(s *spooler, r *report) error {
 		drained = b.oneByOne
 	}
 	for i, n := range []int{max(1, drained/4), drained} {
-		took, err := b.play(s, n, "true")
+		submitting, took, err := b.play(s, n, "true")
 		if err != nil {
 			return err
 		}
 		measure := []string{"draining some jobs, for each", "draining four times as many"}[i]
 		r.add(measure, "%.1f ms of %d", milliseconds(took)/float64(n), n)
+		if i == 1 { // the release starts each job's berth when it is submitted, and today's when its turn comes
+			r.add("  with submitting them", "%.1f ms", milliseconds(submitting+took)/float64(n))
+		}
 	}
 	return b.measureCrowd(s, r)
 }
@@ -82,20 +85,22 @@ func (b *bench) closeGate(s *spooler) (g gate, err error) {
 
 func (g gate) open() { _ = g.writer.Close() }
 
-// play queues n copies of a job behind a gate, and returns how long they then take to run.
-func (b *bench) play(s *spooler, n int, job ...string) (time.Duration, error) {
+// play queues n copies of a job behind a gate. It returns how long that took, and how long they then take to run.
+func (b *bench) play(s *spooler, n int, job ...string) (submitting, running time.Duration, err error) {
 	g, err := b.closeGate(s)
 	if err != nil {
-		return 0, err
+		return 0, 0, err
 	}
 	defer g.open()
-	if err := s.submitMany(n, job...); err != nil {
-		return 0, err
+	submitting, err = timed(func() error { return s.submitMany(n, job...) })
+	if err != nil {
+		return 0, 0, err
 	}
-	return timed(func() error {
+	running, err = timed(func() error {
 		g.open()
 		return b.awaitEnd(s)
 	})
+	return submitting, running, err
 }
 
 // awaitEnd returns when the queue has come to a job that is submitted after all others.

@@ -119,7 +119,7 @@ func TestASweep(t *testing.T) {
 	anyway := m.detach("--after-any g --mem 1GiB -- true")
 	last := m.detach("--after %s --mem 1GiB -- true", report)
 	m.sh("berth wait --group g").exits(3)
-	m.sh("berth wait %s", last).exits(125).says("dependency")
+	m.sh("berth wait %s", last).exits(125).says("did not run")
 	m.sh("berth wait %s", anyway).exits(0)
 	m.are("[failed exit 3 failed exit 3 failed exit 3 failed exit 3]", "--group g --failed")
 	m.are("[failed dependency failed dependency]", report, last)
