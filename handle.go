@@ -381,13 +381,13 @@ func (h *Handle) listOf(st *storage) *storageList {
 func (h *Handle) register(st *storage) bool {
 	st.id = lastStorageID.Add(1)
 	h.mu.Enter()
-	defer h.mu.Leave()
-	if h.closed.Load() {
-		return false
+	isOpen := !h.closed.Load()
+	if isOpen {
+		h.present.push(st)
+		h.users++
 	}
-	h.present.push(st)
-	h.users++
-	return true
+	h.mu.Leave()
+	return isOpen
 }
 
 // unregister takes st off its list, and closes the device if it was the last user.

@@ -175,12 +175,10 @@ func (s *Scope) Overdraft() Allocator {
 
 // own returns the tensor of a new reference, or ends it if the scope has closed.
 func (s *Scope) own(r *ref) (*Tensor, error) {
-	if err := s.lock(); err != nil {
+	if !s.held.addIfOpen(entry{ref: r}) {
 		_, freeErr := entry{ref: r}.free()
-		return nil, appendError(err, freeErr)
+		return nil, appendError(errScopeClosed, freeErr)
 	}
-	s.held.addLocked(entry{ref: r})
-	s.unlock()
 	return &Tensor{ref: r, scope: s}, nil
 }
 

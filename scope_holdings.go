@@ -6,6 +6,8 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+
+	"github.com/berth/berth/internal/memory/brief"
 )
 
 // holdings is what a Scope owns. It leads to no Scope and no Tensor, so a backstop can
@@ -16,7 +18,7 @@ import (
 type holdings struct {
 	reservation *reservation // that ends with the scope, or nil
 
-	mu       sync.Mutex
+	mu       brief.Mutex
 	closed   atomic.Bool // set under mu
 	entries  []entry
 	dropped  int // views that freeDropped has freed since it last swept
@@ -59,7 +61,36 @@ func appendSwept[T any](list []T, v T, isStale func(T) bool) []T {
 	return append(list, v)
 }
 
-func (h *holdings) addLocked(e entry) { h.entries = appendSwept(h.entries, e, entry.isStale) }
+// An entryList is where a scope's entries start out. A loop that opens a scope for each
+// step gets the same list each time, which costs less than growing and collecting one.
+type entryList = [64]entry
+
+var entryLists = sync.Pool{New: func() any { return new(entryList) }}
+
+func (h *holdings) addLocked(e entry) {
+	if h.entries == nil {
+		h.entries = entryLists.Get().(*entryList)[:0]
+	}
+	h.entries = appendSwept(h.entries, e, entry.isStale)
+}
+
+func (h *holdings) addIfOpen(e entry) bool {
+	h.mu.Enter()
+	isOpen := !h.closed.Load()
+	if isOpen {
+		h.addLocked(e)
+	}
+	h.mu.Leave()
+	return isOpen
+}
+
+// recycle offers a list that nothing refers to any more to the next scope.
+func recycle(entries []entry) {
+	if cap(entries) == len(entryList{}) {
+		clear(entries)
+		entryLists.Put((*entryList)(entries[:cap(entries)]))
+	}
+}
 
 // freeDropped frees a view that the program can no longer reach. A collection finds such
 // views in great numbers, and their entries must not wait for the list to grow.
@@ -87,8 +118,8 @@ func (h *holdings) addChild(child *holdings) bool {
 
 // closeAndTake closes h and returns what it held.
 func (h *holdings) closeAndTake() (entries []entry, children []*holdings) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
+	h.mu.Enter()
+	defer h.mu.Leave()
 	h.closed.Store(true)
 	entries, children = h.entries, h.children
 	h.entries, h.children, h.tracked = nil, nil, nil
@@ -105,6 +136,7 @@ func (h *holdings) closeAndFree() (err error) {
 		_, freeErr := e.free()
 		err = appendError(err, freeErr)
 	}
+	recycle(entries)
 	h.reservation.end()
 	return err
 }
