@@ -109,7 +109,8 @@ func (f *file) publish(link linker) (err error) {
 }
 
 func (f *file) linkAgain(link linker) error {
-	from, name := f.top, f.key().name(kindHeld)
+	from := f.top
+	name := f.key().name(kindHeld)
 	if f.place != nil {
 		from, name = f.place.folder, f.place.filename
 	}

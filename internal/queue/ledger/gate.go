@@ -67,7 +67,8 @@ func (a *Account) viewLocked(h *holding, headroom float64, heedLine bool) (view,
 		return viewAlone(h.Device, headroom)
 	}
 	defer s.close()
-	t, parent := s.tallies[0], s.ancestry(a.parent).parent()
+	t := s.tallies[0]
+	parent := s.ancestry(a.parent).parent()
 	own := t.leftIn(parent)
 	for _, l := range a.leases {
 		if part := t.shareOf[s.holder(l.key)]; part != nil {

@@ -22,8 +22,9 @@ func (a *applicant) claim(s *scan, o outlook, wait bool) (*Lease, error) {
 	a.l.stall()
 	if fits {
 		if a.place != nil {
-			a.leaveLine()
+			// Leaving wakes the next waiter too. Rung afterwards, it would look twice.
 			a.l.wake(a.request.allDevices(), a.Parent)
+			a.leaveLine()
 		}
 		return newLease(a.file, devices, shadow), nil
 	}

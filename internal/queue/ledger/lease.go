@@ -151,7 +151,11 @@ func (l *Ledger) Adopt(f *os.File, devices []Device) (*Lease, error) {
 		return nil, fmt.Errorf("cannot take the lease over: %w", err)
 	}
 	lease := newLease(own, granted, l.openShadows())
-	if err := lease.update(func(r *record) { r.Owner, r.Dispatched = proc.Self(), false }); err != nil {
+	takeOver := func(r *record) {
+		r.Owner = proc.Self()
+		r.Dispatched = false
+	}
+	if err := lease.update(takeOver); err != nil {
 		lease.Release()
 		return nil, err
 	}
@@ -341,7 +345,8 @@ func (l *Lease) Resize(bytes int64) error {
 func (l *Lease) setClaims(from *record) error {
 	return l.update(func(r *record) {
 		l.chargeLocked(false)
-		r.Want, r.Claims = from.Want, slices.Clone(from.Claims)
+		r.Want = from.Want
+		r.Claims = slices.Clone(from.Claims)
 		if l.shadow >= 0 {
 			_ = unlock(int(l.shadow)) // it may shrink, and is cast again at once
 		}
