@@ -16,12 +16,11 @@ func Example() {
 		log.Fatal(err)
 	}
 	defer model.Close()
-	h, err := m.Handle(model.Device())
+
+	s, err := m.NewScope(model.Device().String()) // owns the input and the outputs
 	if err != nil {
 		log.Fatal(err)
 	}
-
-	s := berth.NewScope(h) // owns the input and the outputs
 	defer s.Close()
 	pixels, err := berth.Zeros(s, berth.Float32, 1, 3, 224, 224)
 	if err != nil {

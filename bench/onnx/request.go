@@ -61,6 +61,10 @@ func compareRequests(dir string, small bool) {
 	}
 }
 
+// withBerth is not inlined, since the compiler would then inline nothing in its closure, unlike
+// in an ordinary handler.
+//
+//go:noinline
 func withBerth(cpu *berth.Handle, model *onnx.Model, w workload, data []float32) func() float32 {
 	return func() (last float32) {
 		s := berth.NewScope(cpu)
@@ -75,6 +79,7 @@ func withBerth(cpu *berth.Handle, model *onnx.Model, w workload, data []float32)
 	}
 }
 
+//go:noinline
 func withBerthInto(cpu *berth.Handle, model *onnx.Model, w workload, data []float32) func() float32 {
 	outputs := map[string]*berth.Tensor{"y": must(cpu.Empty(berth.Float32, w.output...))}
 	return func() (last float32) {
@@ -91,6 +96,8 @@ func withBerthInto(cpu *berth.Handle, model *onnx.Model, w workload, data []floa
 
 // withPeer uses onnxruntime_go. Reusing an output is its fastest way, and serves
 // only one caller at a time and one shape.
+//
+//go:noinline
 func withPeer(path string, w workload, data []float32, reuse bool) func() float32 {
 	startPeer()
 	options := must(peer.NewSessionOptions())
