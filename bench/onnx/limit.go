@@ -86,8 +86,10 @@ func (t *tally) addPass(p pair, requests int) {
 func (t tally) beside(base tally) []string {
 	p99 := percentile(t.latencies, 99)
 	return []string{
-		fmt.Sprintf("%.0f", float64(len(t.latencies))/t.elapsed.Seconds()), fmt.Sprintf("%.2fx", float64(base.elapsed)/float64(t.elapsed)),
-		text.Duration(p99), fmt.Sprintf("%.2fx", float64(p99)/float64(percentile(base.latencies, 99))),
+		fmt.Sprintf("%.0f", float64(len(t.latencies))/t.elapsed.Seconds()),
+		fmt.Sprintf("%.2fx", float64(base.elapsed)/float64(t.elapsed)),
+		text.Duration(p99),
+		fmt.Sprintf("%.2fx", float64(p99)/float64(percentile(base.latencies, 99))),
 	}
 }
 

@@ -40,13 +40,13 @@ func main() {
 		command(flag.Args()[1:])
 		return
 	}
-	fmt.Printf("ONNX Runtime %s\n", must(ort.Open()).Version)
-	for _, name := range flag.Args() {
-		if parts[name] == nil {
-			log.Fatalf("there is no part %q; the parts are requests, limit, server and generate", name)
-		}
-		parts[name](*dir, *small)
+	part := parts[flag.Arg(0)]
+	if part == nil {
+		log.Fatalf("there is no part %q; the parts are requests, limit, server and generate", flag.Arg(0))
 	}
+	fmt.Printf("ONNX Runtime %s\n", must(ort.Open()).Version)
+	part(*dir, *small)
+	fmt.Println()
 }
 
 func must[T any](v T, err error) T {
