@@ -28,18 +28,25 @@ func (b *bench) compareAttached() (err error) {
 	if err != nil {
 		return err
 	}
-	for i, q := range queues {
-		log.Printf("timing the line of %s", r.columns[i])
-		gap, err := q.handover(b.handovers)
-		if err != nil {
-			return err
+	log.Print("timing the lines of attached jobs")
+	costs := make([][]lineCost, len(queues))
+	for range b.rounds { // they take turns, so that a busy moment on the machine counts against none
+		for i, q := range queues {
+			cost, err := q.crowd(b.attached, b.idle)
+			if err != nil {
+				return err
+			}
+			cost.handoverMS, err = q.handover(b.handovers / b.rounds)
+			if err != nil {
+				return err
+			}
+			costs[i] = append(costs[i], cost)
 		}
-		cost, err := q.crowd(b.attached, b.idle)
-		if err != nil {
-			return err
-		}
+	}
+	for i := range queues {
+		cost := medianCost(costs[i])
 		r.add("added to a job when there is room", "%.1f ms", added[i])
-		r.add("from one job's end to the next one's start", "%.1f ms", gap)
+		r.add("from one job's end to the next one's start", "%.1f ms", cost.handoverMS)
 		r.add(fmt.Sprintf("CPU of %d waiters, of one core", b.attached), "%.1f %%", cost.cpuPercent)
 		r.add("private memory of the largest waiter", "%.1f MiB", cost.privateMiB)
 		r.add("draining them, for each", "%.1f ms", cost.drainMS)
@@ -81,10 +88,21 @@ func (q *queue) handover(n int) (float64, error) {
 	})
 }
 
-type crowdCost struct{ cpuPercent, privateMiB, drainMS float64 }
+type lineCost struct{ handoverMS, cpuPercent, privateMiB, drainMS float64 }
+
+func medianCost(costs []lineCost) lineCost {
+	var handover, cpu, private, drain []float64
+	for _, c := range costs {
+		handover = append(handover, c.handoverMS)
+		cpu = append(cpu, c.cpuPercent)
+		private = append(private, c.privateMiB)
+		drain = append(drain, c.drainMS)
+	}
+	return lineCost{median(handover), median(cpu), median(private), median(drain)}
+}
 
 // crowd puts n jobs in line, watches them for the idle time, and lets them run.
-func (q *queue) crowd(n int, idle time.Duration) (c crowdCost, err error) {
+func (q *queue) crowd(n int, idle time.Duration) (c lineCost, err error) {
 	l, err := q.fill(n, "true")
 	if err != nil {
 		return c, err

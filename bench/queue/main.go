@@ -26,6 +26,7 @@ type program struct{ name, path string }
 
 type sizes struct {
 	runs, handovers int
+	rounds          int // of attached jobs
 	attached        int // waiting at once
 	sweep           int // detached jobs of today's berth
 	oneByOne        int // detached jobs of the others, which take one command for each
@@ -49,11 +50,12 @@ func main() {
 		b.berths = append(b.berths, program{"release", *released})
 	}
 	b.sizes = sizes{
-		runs: 200, handovers: 30, attached: 250, sweep: 10_000, oneByOne: 200, drained: 2000, records: 100_000, idle: 5 * time.Second,
+		runs: 200, handovers: 60, rounds: 3, attached: 250, sweep: 10_000, oneByOne: 200, drained: 2000, records: 100_000,
+		idle: 5 * time.Second,
 	}
 	if *small {
 		b.sizes = sizes{
-			runs: 3, handovers: 2, attached: 4, sweep: 50, oneByOne: 2, drained: 8, records: 50, idle: 50 * time.Millisecond,
+			runs: 3, handovers: 2, rounds: 1, attached: 4, sweep: 50, oneByOne: 2, drained: 8, records: 50, idle: 50 * time.Millisecond,
 		}
 	}
 	for _, part := range []struct {

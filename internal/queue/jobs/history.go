@@ -10,6 +10,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
+	"io"
 	"os"
 	"slices"
 	"strings"
@@ -17,8 +18,9 @@ import (
 )
 
 const (
-	maxHistory = 128 << 10 // bytes; a file that passes this loses its older half
-	maxRunArgs = 2 << 10   // bytes of arguments that a run keeps
+	maxHistory   = 128 << 10 // bytes; a file that passes this loses its older half
+	shortRunLine = 128       // bytes
+	maxRunArgs   = 2 << 10   // bytes of arguments that a run keeps
 )
 
 // A Run is one attempt as the history knows it.
@@ -62,12 +64,32 @@ func digest(parts ...string) string {
 	return hex.EncodeToString(sum[:8])
 }
 
+// AllRuns is more runs than a history holds.
+const AllRuns = maxHistory
+
 // History returns the latest few hundred runs of a command, oldest first.
-func (s Store) History(commandKey string) []Run { return s.LatestRuns(commandKey, maxHistory) }
+func (s Store) History(commandKey string) []Run { return s.LatestRuns(commandKey, AllRuns) }
 
 // LatestRuns returns up to n of the latest runs of a command, oldest first.
 func (s Store) LatestRuns(commandKey string, n int) []Run {
-	data, _ := os.ReadFile(s.path(historyFolder, commandKey)) // a command that never ran has none
+	file, err := os.Open(s.path(historyFolder, commandKey))
+	if err != nil { // a command that never ran has none
+		return nil
+	}
+	defer file.Close()
+	size, _ := file.Seek(0, io.SeekEnd)
+	// Every start comes here, so no more is read than is likely to be needed.
+	for length := int64(n+1) * shortRunLine; ; length *= 4 {
+		end := make([]byte, min(length, size))
+		read, _ := file.ReadAt(end, size-int64(len(end))) // a line that is cut off fails its checksum
+		if runs := latestIn(end[:read], n); len(runs) == n || length >= size {
+			return runs
+		}
+	}
+}
+
+// latestIn returns up to n of the last runs in some lines of a history.
+func latestIn(data []byte, n int) []Run {
 	type attempt struct {
 		id     string
 		number int

@@ -351,6 +351,9 @@ func TestHistoryKeepsTheLatest(t *testing.T) {
 		check(t, s.Remember("key", run))
 	}
 	runs := s.History("key")
+	if latest := s.LatestRuns("key", 30); len(latest) != 30 || latest[0].ID != "470" {
+		t.Errorf("the latest 30 are %d", len(latest))
+	}
 	if s.HistorySize("key") > maxHistory || len(runs) < 50 || runs[len(runs)-1].ID != "499" || slices.ContainsFunc(runs, func(r Run) bool { return r.Running }) {
 		t.Errorf("%d bytes hold %d runs", s.HistorySize("key"), len(runs))
 	}

@@ -3,7 +3,6 @@ package run
 import (
 	"context"
 	"fmt"
-	"math"
 	"os"
 	"syscall"
 	"time"
@@ -88,7 +87,7 @@ func (a *attached) awaitTurn(ctx context.Context) (grant, error) {
 	}
 	j := a.record.snapshot()
 	devices := ledger.Devices(a.choice.devices...)
-	a.claim = a.asked.claimOf(j, devices, func() []jobs.Run { return a.record.history(math.MaxInt) })
+	a.claim = a.asked.claimOf(j, devices, func() []jobs.Run { return a.record.history(jobs.AllRuns) })
 	ask := a.asked.forLedger(devices, a.claim)
 	identify(&ask, j, a.record.history(policy.History))
 	g, err := a.acquire(ctx, a.choice, ask, a.store)

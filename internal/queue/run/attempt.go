@@ -188,6 +188,7 @@ func (a *attempt) wait(process *child.Process, w *watch.Watch, around *watch.Sur
 		}
 	})
 	go around.Run(ended)
+	defer time.AfterFunc(time.Second, keepHeapSmall).Stop()
 	finishRecheck := recheckDriver(devices, func(err error) {
 		a.warn(err.Error())
 		a.terminate(process, Grace)

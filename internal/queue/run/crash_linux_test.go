@@ -34,7 +34,7 @@ type submission struct {
 
 func TestNothingIsLostOrRunTwice(t *testing.T) {
 	t.Parallel()
-	c := &crashTest{machine: newMachine(t, "24GiB,24GiB", true), rng: rand.New(rand.NewPCG(7, 8)), counts: map[string]int{}}
+	c := &crashTest{machine: newMachine(t, "24GiB", true), rng: rand.New(rand.NewPCG(7, 8)), counts: map[string]int{}}
 	c.boot("box", "0")
 	check(t, syscall.Mount("tmpfs", c.mkdir("disk", 0o777), "tmpfs", 0, "size=64m,mode=1777"))
 	t.Cleanup(func() { _ = syscall.Unmount(c.path("disk"), syscall.MNT_DETACH) })

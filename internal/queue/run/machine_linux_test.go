@@ -1,6 +1,7 @@
 package run
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -103,11 +104,22 @@ func (m *machine) processes() (pids []int) {
 // helpers returns the machine's dispatchers or its wrappers of detached jobs, or for "" both.
 func (m *machine) helpers(command string) []int {
 	return slices.DeleteFunc(m.processes(), func(pid int) bool {
+		if isBareFork(pid) {
+			return true
+		}
 		line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
 		args := append(strings.Split(string(line), "\x00"), "")
 		isHelper := args[1] == DispatchCommand || args[1] == WrapCommand
 		return !isHelper || (command != "" && args[1] != command)
 	})
+}
+
+// isBareFork reports whether a process has yet to run its own program, and so still looks like its parent.
+func isBareFork(pid int) bool {
+	const flagsField, forkedWithoutExec = 6, 0x40
+	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
+	return len(fields) > flagsField && testenv.Must(strconv.Atoi(fields[flagsField]))&forkedWithoutExec != 0
 }
 
 // powerOff kills everything at once, detached jobs too, so that none can record another's end.

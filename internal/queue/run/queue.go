@@ -108,6 +108,7 @@ func (r *runner) wait(ctx context.Context, l *ledger.Ledger, ask ledger.Request,
 	began := time.Now()
 	progress := &progress{say: r.say, hint: ask.Whole && !r.MemAuto}
 	ask.Waiting = func(status ledger.Status) {
+		keepHeapSmall()
 		inLine()
 		progress.tell(status)
 	}

@@ -45,6 +45,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"runtime/debug"
 	"strings"
 	"syscall"
 
@@ -135,6 +136,10 @@ func (r *runner) readAllotment() {
 		r.warn(warning)
 	}
 }
+
+// keepHeapSmall is for a process that will wait or sample for long, whose garbage would grow to 4 MiB.
+// At the start it would cost a collection.
+func keepHeapSmall() { debug.SetGCPercent(30) }
 
 func statusOf(err error) (status int, by syscall.Signal) {
 	if e, ok := errors.AsType[*child.Interrupt](err); ok {
