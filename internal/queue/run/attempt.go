@@ -170,7 +170,9 @@ func (a *attempt) start(env []string, files child.Files) (*child.Process, error)
 }
 
 // wait watches the command until it has ended, and ends it if it must.
-func (a *attempt) wait(process *child.Process, w *watch.Watch, around *watch.Surroundings, devices []driver.Device) *advice.Evidence {
+func (a *attempt) wait(
+	process *child.Process, w *watch.Watch, around *watch.Surroundings, devices []driver.Device,
+) *advice.Evidence {
 	e := &advice.Evidence{}
 	ended := make(chan struct{})
 	var helpers sync.WaitGroup
