@@ -33,6 +33,7 @@ type Evidence struct {
 
 	OnHost bool  // its claim was of host memory
 	Auto   bool  // berth chose the claim
+	Again  bool  // its claim had already been raised after a failure
 	Asked  int64 // its first claim
 	Claim  int64 // its last; 0 for whole GPUs or no claim
 	Most   int64 // the largest claim that is worth making
@@ -146,7 +147,7 @@ func (e *Evidence) judgeShortage(shortage oom.Report) Verdict {
 		v.Warnings = []string{ranOut + " with a whole GPU to itself; it needs a larger GPU, or to use less"}
 	default:
 		v.Warnings = []string{ranOut}
-		more := sizing.Raise(max(e.Claim, e.Asked, e.Peak), wanted+e.Unseen)
+		more := e.raise(max(e.Claim, e.Asked, e.Peak), wanted+e.Unseen)
 		v.Need = e.withinReach(more)
 		v.Summary += e.adviceWords(more)
 	}
@@ -161,7 +162,7 @@ func (e *Evidence) judgeOverClaim() Verdict {
 	v := Verdict{Cause: jobs.CauseOverClaim, Need: e.Claim, Summary: e.peakWords()}
 	remedy := "ask for --ram " + sizing.Flag(sizing.Advice(over.Used)) + " or more"
 	if e.OnHost || !over.Device.Host {
-		v.Need = e.withinReach(sizing.Raise(max(e.Claim, e.Asked), e.Peak+e.Unseen))
+		v.Need = e.withinReach(e.raise(max(e.Claim, e.Asked), e.Peak+e.Unseen))
 		advised := sizing.Advice(max(e.Peak+e.Unseen, e.Asked))
 		remedy = "ask for --mem " + sizing.Flag(advised) + " or more"
 		if advised > e.Most {
@@ -176,6 +177,14 @@ func (e *Evidence) judgeOverClaim() Verdict {
 	v.Warnings = []string{fmt.Sprintf("ended the job: it took %s on %s, past its claim of %s, and that room is promised to %s; %s",
 		size.Format(over.Used), over.Device.Name, size.Format(over.Claim), listWords(victims), remedy)}
 	return v
+}
+
+// raise returns the claim to try next. A second failure shows that berth's guess is far off, so it doubles.
+func (e *Evidence) raise(had, wanted int64) int64 {
+	if e.Auto && e.Again {
+		wanted = max(wanted, 2*had)
+	}
+	return sizing.Raise(had, wanted)
 }
 
 // withinReach turns a claim that is too large into a whole GPU, or the most of the host.

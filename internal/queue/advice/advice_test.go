@@ -44,6 +44,7 @@ func TestJudge(t *testing.T) {
 		{Evidence{Status: 1, Claim: gib, Peak: mib, Refused: 2 * gib, Output: []byte("KeyError: 'x'")}, exit, 0, "of 1.0 GiB"},
 
 		{Evidence{Status: 1, Claim: 8 * gib, Peak: 400 * mib, Output: torch}, short, 12 * gib, "next time try --mem 12GiB"},
+		{Evidence{Status: 1, Claim: 4 * gib, Peak: gib, Output: torch, Auto: true, Again: true}, short, 9 * gib, "next time try --mem 9GiB"},
 		{Evidence{Status: 1, Claim: gib, Peak: gib, Refused: 10 * gib}, short, 11 * gib, "next time try --mem 11GiB"},
 		{Evidence{Status: 1, Claim: 20 * gib, Peak: 20 * gib, Output: torch}, short, 0, "so leave out --mem"},
 		{Evidence{Status: 1, Peak: 7 * gib, Card: 8 * gib, Output: torch}, short, 12 * gib, "a larger one | sampled peak 7.0 GiB; next time try --mem 12GiB"},

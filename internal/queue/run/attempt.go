@@ -233,6 +233,7 @@ func (a *attempt) giveUpLease(leftovers []proc.Info) {
 func (a *attempt) addEvidence(e *advice.Evidence, w *watch.Watch, limit *cudalimit.Limit) {
 	e.OnHost = a.grant.kind() == driver.CPU
 	e.Auto = a.MemAuto
+	e.Again = a.record.snapshot().Raised
 	e.Asked, e.Claim = a.claim.bytes, w.Claim
 	e.Most = a.largestClaim(ledger.Devices(a.grant.devices...))
 	if a.Cap && a.grant.kind() == driver.CUDA {

@@ -46,11 +46,11 @@ func TestNothingIsLostOrRunTwice(t *testing.T) {
 		check(t, os.Chmod(c.path(name), 0o666))
 	}
 
-	rounds := scaled(40, 1000)
-	for round := range rounds {
+	const cycle = 20 // rounds, in which the disk fills and the power fails once
+	for round := 0; c.counts["kills"] < scaled(25, 1000) || round%cycle != 0; round++ {
 		c.submit(round)
 		c.killOne()
-		switch round % 20 {
+		switch round % cycle {
 		case 5:
 			c.sh("cat /dev/zero >disk/filler").exits(1)
 		case 9:
@@ -68,7 +68,7 @@ func TestNothingIsLostOrRunTwice(t *testing.T) {
 		c.as(&labUsers[i], "berth retry --lost; berth wait --all").status()
 		c.verify(&labUsers[i], false)
 	}
-	t.Logf("%d rounds: %v", rounds, c.counts)
+	t.Log(c.counts)
 }
 
 func (c *crashTest) submit(round int) {
@@ -104,6 +104,7 @@ func (c *crashTest) killOne() {
 		}
 		if len(victims) > 0 && syscall.Kill(victims[c.rng.IntN(len(victims))], syscall.SIGKILL) == nil {
 			c.counts["killed "+kind]++
+			c.counts["kills"]++
 			return
 		}
 	}

@@ -32,6 +32,9 @@ func (req *request) claimOf(j *jobs.Job, devices []ledger.Device, history func()
 		took := j.Last.Ended.Sub(j.Last.Started)
 		c = claim{bytes: j.Claim, trim: sizing.Trim{Allowed: j.Claim > 0, Floor: max(j.Last.Peak, j.Last.Claim), After: 2 * took}}
 		c.largest = j.Claim == 0
+		if req.MemAuto && j.Claim > 0 {
+			c.bytes = max(c.bytes, req.guessFromOthers(j, devices, history()))
+		}
 	case req.MemAuto:
 		c = req.guessClaim(j, devices, history())
 	default:
@@ -59,6 +62,19 @@ func (req *request) guessClaim(j *jobs.Job, devices []ledger.Device, history []j
 	}
 	why := fmt.Sprintf("--mem auto chose %s: %s", claimWords(choice.Bytes), choice.Why)
 	return claim{bytes: choice.Bytes, why: why, trim: choice.Trim, largest: choice.Bytes == 0 && !choice.Unseen}
+}
+
+// guessFromOthers returns the claim that runs with other arguments suggest, or 0. Those that have
+// ended since a job was first sized may show that it needs far more than its failure does.
+func (req *request) guessFromOthers(j *jobs.Job, devices []ledger.Device, history []jobs.Run) int64 {
+	args := jobs.RunArgs(j.Args)
+	others := slices.DeleteFunc(slices.Clone(history), func(run jobs.Run) bool {
+		return slices.Equal(run.Args, args) || wantsMore(run.Cause, run.Claim, run.Need)
+	})
+	if len(others) == 0 {
+		return 0
+	}
+	return req.guessClaim(j, devices, others).bytes
 }
 
 func sizingRun(run jobs.Run) sizing.Run {
