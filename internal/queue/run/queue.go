@@ -135,16 +135,17 @@ const (
 
 // A progress tells a user why a job waits.
 type progress struct {
-	say    func(string)
-	hint   bool // it takes whole GPUs, perhaps only for want of --mem
-	told   ledger.Status
-	toldAt time.Time
+	say       func(string)
+	hint      bool // it takes whole GPUs, perhaps only for want of --mem
+	told      ledger.Status
+	toldAt    time.Time
+	bestPlace int // of those told; a place goes up and down as others pass
 }
 
 func (p *progress) hasSpoken() bool { return !p.toldAt.IsZero() }
 
 func (p *progress) tell(status ledger.Status) {
-	nearsFront := status.Place != p.told.Place && status.Place <= nearFront
+	nearsFront := status.Place < p.bestPlace && status.Place <= nearFront
 	gainsStart := p.told.Start.IsZero() && !status.Start.IsZero()
 	if p.hasSpoken() && status.Cause == p.told.Cause && !nearsFront && !gainsStart && time.Since(p.toldAt) < repeatAfter {
 		return
@@ -152,6 +153,9 @@ func (p *progress) tell(status ledger.Status) {
 	p.say("waiting, " + status.String())
 	if p.hint && !p.hasSpoken() {
 		p.say("without --mem a job takes whole GPUs; with it, the job can share one")
+	}
+	if !p.hasSpoken() || status.Place < p.bestPlace {
+		p.bestPlace = status.Place
 	}
 	p.told = status
 	p.toldAt = time.Now()
