@@ -68,7 +68,10 @@ func (p *plan) addHolders() {
 		if h == p.self || h.Source == Loose {
 			continue
 		}
-		holder := policy.Holder{User: h.uid, Ran: p.ran(h), Length: p.length(h), Preemptible: p.willYield(h, askedToYield)}
+		holder := policy.Holder{
+			User: h.uid, Command: uint64(h.Command), Ran: p.ran(h), Length: p.length(h),
+			Preemptible: p.willYield(h, askedToYield),
+		}
 		for i, t := range p.tallies {
 			s := t.shareOf[h]
 			occupies := s.anyInTree(func(s *share) bool { return s != t.self && s.occupies() })
@@ -152,7 +155,8 @@ func (p *plan) addWaiters(passOver func(*waiter) bool) {
 // it competes for any scanned device.
 func (p *plan) describeWaiter(w *waiter, r *peer) (policy.Waiter, bool) {
 	out := policy.Waiter{
-		User: r.uid, Waited: p.instant.Sub(w.instant), Class: w.class, Priority: r.Priority, Length: p.length(r),
+		User: r.uid, Waited: p.instant.Sub(w.instant), Command: uint64(r.Command), Class: w.class,
+		Priority: r.Priority, Length: p.length(r),
 		Count: r.Want.Count, Bytes: r.Want.Bytes, Whole: r.Want.Whole, HostBytes: r.Want.HostBytes,
 		Headroom: r.Want.Headroom, Order: r.Want.Order,
 		Preemptible: r.Preemptible, InsideHostJob: r.InHostJob, HostShort: r.HostShort,

@@ -17,6 +17,11 @@ func Decide(s *State) Plan {
 		line:         s.lineUp(plan.Decisions),
 		reservations: make([]reservation, len(s.Devices)),
 	}
+	for _, c := range p.line {
+		if c.inLongSweep() && !c.follows {
+			p.sweeps = append(p.sweeps, c)
+		}
+	}
 	p.byUrgency = slices.Clone(p.line)
 	slices.SortStableFunc(p.byUrgency, func(a, b *candidate) int { return cmp.Compare(b.urgency, a.urgency) })
 
@@ -44,6 +49,7 @@ type planner struct {
 	holders   []Holder
 	line      []*candidate // first in line first
 	byUrgency []*candidate // the same, most urgent first
+	sweeps    []*candidate // the first of each long sweep
 
 	reservations  []reservation // for each device
 	hostIsAwaited bool          // a reservation's owner lacks host memory

@@ -16,6 +16,7 @@ var never = math.Inf(1)
 type tenant struct {
 	Claim
 	user        int
+	command     uint64
 	holder      int     // an index into State.Holders, or -1 for a job that is about to start
 	leaves      float64 // in how many seconds, as expected
 	preemptible bool
@@ -66,7 +67,9 @@ func newMachine(s *State, remaining func(Holder) float64) *machine {
 	for i, h := range s.Holders {
 		leaves := remaining(h)
 		for _, c := range h.Claims {
-			m.devices[c.Device].admit(tenant{Claim: c, user: h.User, holder: i, leaves: leaves, preemptible: h.Preemptible})
+			m.devices[c.Device].admit(tenant{
+				Claim: c, user: h.User, command: h.Command, holder: i, leaves: leaves, preemptible: h.Preemptible,
+			})
 		}
 	}
 	for i := range m.devices {
@@ -283,10 +286,11 @@ func (m *machine) place(w *Waiter, devices []int, leaves float64) {
 		if claim.Whole {
 			claim.Bytes = max(d.now.room, 0)
 		}
-		m.admit(tenant{Claim: claim, user: w.User, holder: -1, leaves: leaves})
+		m.admit(tenant{Claim: claim, user: w.User, command: w.Command, holder: -1, leaves: leaves})
 	}
 	if w.HostBytes > 0 && m.host >= 0 {
-		m.admit(tenant{Claim: Claim{Device: m.host, Bytes: w.HostBytes}, user: w.User, holder: -1, leaves: leaves})
+		claim := Claim{Device: m.host, Bytes: w.HostBytes}
+		m.admit(tenant{Claim: claim, user: w.User, command: w.Command, holder: -1, leaves: leaves})
 	}
 }
 

@@ -72,6 +72,7 @@ const HalfLife = 24 * time.Hour
 // A Holder is a running job.
 type Holder struct {
 	User        int
+	Command     uint64        // equal for one user's jobs of the same command
 	Ran         time.Duration // so far
 	Length      Length
 	Preemptible bool
@@ -105,6 +106,7 @@ const (
 type Waiter struct {
 	User     int
 	Waited   time.Duration
+	Command  uint64 // as a holder's
 	Class    uint64 // equal for one user's jobs of the same command, size and priority
 	More     int    // how many jobs of its class wait behind it and are not in State.Waiters
 	Priority int    // higher goes first, among its user's jobs

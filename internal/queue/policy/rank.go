@@ -25,8 +25,8 @@ const (
 	leastWork = 1800
 	// patience is the wait that doubles a one-GPU job's urgency, as a part of the longest wait.
 	patience = 0.05
-	// longSweep is the number of like jobs beyond which their urgency falls. So many mostly wait
-	// for each other, and would borrow a colleague's reserved room again and again.
+	// longSweep is the number of like jobs beyond which their wait counts for less. So many
+	// mostly wait for each other, which is no reason to hold other users up.
 	longSweep = 32
 )
 
@@ -46,6 +46,8 @@ type candidate struct {
 func (c *candidate) isNext() bool {
 	return !c.Starts() && !c.follows
 }
+
+func (c *candidate) inLongSweep() bool { return c.likeJobs >= longSweep }
 
 // size returns how many devices' worth of memory w asks for.
 func (s *State) size(w *Waiter) float64 {
@@ -121,9 +123,9 @@ func (s *State) weigh(c *candidate, share float64) {
 	size := s.size(c.Waiter)
 	c.cost = share * (size*c.guess + leastWork)
 
-	age := c.Waited.Seconds() / (patience * s.maxWait().Seconds())
-	sweep := max(1, float64(1+c.likeJobs)/longSweep)
-	c.urgency = (1 + size*age*age) / (share * sweep * sweep)
+	waited := c.Waited.Seconds() / max(1, float64(1+c.likeJobs)/longSweep)
+	age := waited / (patience * s.maxWait().Seconds())
+	c.urgency = (1 + size*age*age) / share
 }
 
 func byArrival(a, b *candidate) int {

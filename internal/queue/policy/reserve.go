@@ -10,6 +10,9 @@ package policy
 // The borrower would wait until the owner has started, and has run. Jobs that need room kept
 // for them are few and vary most, so that run counts as one of unknown length.
 //
+// A long sweep would win that comparison with each of its jobs in turn, and the owner would
+// wait for them all. So it borrows only while the owner is waiting for some other job anyway.
+//
 // A job whose limit ends in time does no harm. At first nearly any job may borrow. As
 // the owner's urgency grows only ever shorter ones may, so its devices drain while
 // short jobs still run. Once it is overdue nothing is lent.
@@ -23,6 +26,7 @@ import (
 type reservation struct {
 	owner  *candidate // nil if the device is not reserved
 	starts float64    // in how many seconds the owner should start
+	anyway float64    // for how many it would wait even if long sweeps had nothing running
 	spare  space      // what the device will have left beside the owner then
 }
 
@@ -80,21 +84,37 @@ func (p *planner) reserveSoonest(c *candidate) {
 	options = options[:count]
 
 	// Any of the holders may run on and on, so several devices take far longer than the slowest is expected to.
-	var starts float64
+	r := reservation{owner: c}
 	for _, o := range options {
-		starts += o.seconds
+		r.starts += o.seconds
+		r.anyway = max(r.anyway, p.lastToLeaveButSweeps(o.device, o.seconds))
 	}
 	if c.HostBytes > 0 && p.host >= 0 {
 		seconds, spare := p.whenFits(hostPart(c.Waiter), p.host)
-		starts = max(starts, seconds)
-		spare.room -= c.HostBytes
-		p.keepMemoryOf(p.host, reservation{owner: c, starts: starts, spare: spare})
+		r.starts = max(r.starts, seconds)
+		r.anyway = max(r.anyway, p.lastToLeaveButSweeps(p.host, seconds))
+		r.spare = spare
+		r.spare.room -= c.HostBytes
+		p.keepMemoryOf(p.host, r)
 	}
 	for _, o := range options {
 		d := &p.devices[o.device]
-		o.space.add(tenant{Claim: Claim{Bytes: d.need(c.Waiter), Whole: d.takenWholeBy(c.Waiter)}})
-		p.keepMemoryOf(o.device, reservation{owner: c, starts: starts, spare: o.space})
+		r.spare = o.space
+		r.spare.add(tenant{Claim: Claim{Bytes: d.need(c.Waiter), Whole: d.takenWholeBy(c.Waiter)}})
+		p.keepMemoryOf(o.device, r)
 	}
+}
+
+// lastToLeaveButSweeps returns when the last tenant of device i leaves, of those that do so
+// within seconds and are not of a long sweep.
+func (p *planner) lastToLeaveButSweeps(i int, seconds float64) (last float64) {
+	for _, t := range p.devices[i].tenants {
+		inSweep := slices.ContainsFunc(p.sweeps, func(c *candidate) bool { return c.User == t.user && c.Command == t.command })
+		if t.leaves <= seconds && !inSweep && !t.preemptible {
+			last = t.leaves
+		}
+	}
+	return last
 }
 
 // mayUse reports whether c may take need from device i, as far as reservations go.
@@ -111,6 +131,8 @@ func (p *planner) mayUse(c *candidate, need *Waiter, i int) bool {
 		return true
 	case c.User == r.owner.User && c.Priority != r.owner.Priority:
 		return c.Priority > r.owner.Priority || (c.Length.Known() && c.guess <= r.starts)
+	case c.inLongSweep() && !r.owner.inLongSweep() && c.guess > r.anyway:
+		return false
 	}
 	harm := c.Length.overrun(r.starts) * r.owner.urgency
 	good := (r.starts + unknownLength) * c.urgency

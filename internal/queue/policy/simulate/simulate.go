@@ -8,6 +8,7 @@ package simulate
 import (
 	"cmp"
 	"fmt"
+	"hash/maphash"
 	"math"
 	"slices"
 	"time"
@@ -111,8 +112,9 @@ type shape struct {
 // A class holds the waiting jobs of one shape, oldest first.
 type class struct {
 	shape
-	id   uint64
-	jobs []int
+	id        uint64
+	commandID uint64
+	jobs      []int
 }
 
 type running struct {
@@ -128,6 +130,7 @@ type simulation struct {
 	starts []Start
 	now    time.Duration
 
+	seed      maphash.Seed
 	uids      map[string]int
 	use       []float64 // by uid, in GPU-seconds
 	history   map[command][]policy.Run
@@ -145,6 +148,7 @@ func newSimulation(m Machine, jobs []Job) *simulation {
 		jobs:      jobs,
 		starts:    make([]Start, len(jobs)),
 		estimates: make([]policy.Estimate, len(jobs)),
+		seed:      maphash.MakeSeed(),
 		uids:      map[string]int{},
 		history:   map[command][]policy.Run{},
 		classes:   map[shape]*class{},
@@ -195,7 +199,7 @@ func (s *simulation) submit(job int) {
 	key := shape{command{s.uidOf(j.User), j.Command}, j.GPUs, j.Bytes}
 	c := s.classes[key]
 	if c == nil {
-		c = &class{shape: key, id: uint64(len(s.classes))}
+		c = &class{shape: key, id: uint64(len(s.classes)), commandID: maphash.String(s.seed, j.Command)}
 		s.classes[key] = c
 	}
 	if len(c.jobs) == 0 {
@@ -234,7 +238,7 @@ func (s *simulation) decide() bool {
 		job := c.jobs[0]
 		s.state.Users[c.user] = policy.User{RecentUse: time.Duration(s.use[c.user] * float64(time.Second))}
 		s.state.Waiters = append(s.state.Waiters, policy.Waiter{
-			User: c.user, Waited: s.now - s.jobs[job].Submit, Class: c.id, More: len(c.jobs) - 1,
+			User: c.user, Waited: s.now - s.jobs[job].Submit, Command: c.commandID, Class: c.id, More: len(c.jobs) - 1,
 			Length: policy.Length{Limit: s.jobs[job].Limit, Estimate: s.estimates[job]},
 			Among:  s.all, Count: c.gpus, Bytes: c.bytes,
 		})
@@ -254,7 +258,8 @@ func (s *simulation) start(c *class, length policy.Length, gpus []int) {
 	job := c.jobs[0]
 	c.jobs = c.jobs[1:]
 	s.starts[job] = Start{At: s.now, GPUs: gpus}
-	r := running{job: job, class: c, ends: s.now + s.jobs[job].Run, holder: policy.Holder{User: c.user, Length: length}}
+	r := running{job: job, class: c, ends: s.now + s.jobs[job].Run}
+	r.holder = policy.Holder{User: c.user, Command: c.commandID, Length: length}
 	for _, i := range gpus {
 		s.state.Devices[i].Room -= c.bytes
 		r.holder.Claims = append(r.holder.Claims, policy.Claim{Device: i, Bytes: c.bytes})

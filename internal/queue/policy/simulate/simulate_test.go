@@ -68,21 +68,37 @@ func playKnowing(m Machine, jobs []Job, run policy.Run) []Start {
 }
 
 func TestAColleaguesSweepHoldsNobodyUpForLong(t *testing.T) {
-	for _, run := range []time.Duration{time.Minute, time.Hour} {
+	for _, run := range []time.Duration{time.Second, time.Minute, time.Hour} {
 		for _, gpus := range []int{1, 2, 8} {
 			var jobs []Job
 			for i := range 500 {
 				jobs = append(jobs, Job{User: "sweeper", GPUs: 1, Bytes: card, Run: run - time.Duration(i%7)*run/20})
 			}
-			jobs = append(jobs, Job{User: "other", Submit: 3 * run, GPUs: gpus, Bytes: card, Run: time.Hour})
+			jobs = append(jobs, Job{User: "other", Submit: 20 * run, GPUs: gpus, Bytes: card, Run: time.Hour})
 			starts := testenv.Must(Play(eightGPUs, jobs))
-			if waited := starts[500].At - 3*run; waited > 2*run {
+			if waited := starts[500].At - 20*run; waited > 2*run {
 				t.Errorf("a job of %d GPUs waited %s behind jobs of %s", gpus, waited, run)
 			}
 			if !slices.IsSortedFunc(starts[:500], func(a, b Start) int { return int(a.At - b.At) }) {
 				t.Error("the sweep did not start in order")
 			}
 		}
+	}
+}
+
+func TestASweepUsesRoomThatWouldStandIdle(t *testing.T) {
+	jobs := []Job{
+		{User: "a", GPUs: 1, Bytes: card, Run: 10 * time.Hour},
+		{User: "b", GPUs: 8, Bytes: card, Run: time.Hour},
+	}
+	jobs[1].Submit = time.Second
+	jobs = append(jobs, slices.Repeat([]Job{{User: "c", Submit: time.Minute, GPUs: 1, Bytes: card, Run: 30 * time.Minute}}, 500)...)
+	starts := testenv.Must(Play(eightGPUs, jobs))
+	if starts[2+7*18].At > 10*time.Hour {
+		t.Error("the sweep did not keep seven GPUs busy while the wide job waited for the eighth")
+	}
+	if starts[1].At > 10*time.Hour+30*time.Minute {
+		t.Errorf("the wide job started at %s", starts[1].At)
 	}
 }
 
