@@ -80,7 +80,6 @@ type record struct {
 	Left    Instant `json:"left,omitempty"`    // when its command ended and left Others behind
 
 	Command     uint16          `json:"command,omitempty"` // a hash, too short to give the command away
-	Group       string          `json:"group,omitempty"`
 	More        int             `json:"more,omitempty"`
 	Priority    int             `json:"priority,omitempty"`
 	Limit       time.Duration   `json:"limit,omitempty"`

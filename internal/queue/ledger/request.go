@@ -42,7 +42,6 @@ type Request struct {
 
 	ID     string // from NewID, or empty for a new one
 	Name   string // shown to every user, so never a command's arguments
-	Group  string // shown to every user too
 	Source Source // Measured or Reported
 
 	// Arrived is when the job was submitted. Zero means now.
@@ -88,7 +87,7 @@ func (r *Request) record() (record, error) {
 		w.Host = w.Host || d.inHostMemory()
 	}
 	out := record{
-		ID: cmp.Or(r.ID, NewID()), Label: label(r.Name), Group: label(r.Group), Source: r.Source, Want: w,
+		ID: cmp.Or(r.ID, NewID()), Label: label(r.Name), Source: r.Source, Want: w,
 		Arrived: r.Arrived, Limit: r.Limit, Preemptible: r.Preemptible, ForPID: r.PID != 0,
 	}
 	if r.Command != "" {

@@ -48,7 +48,6 @@ type Job struct {
 	ID     string // empty outside the queue
 	Parent string // the job that it draws on
 	Name   string // any bytes, so escape it for display
-	Group  string // likewise
 	UID    int    // -1 if unknown
 	PID    int    // the command's, in the caller's namespace; 0 if unknown or not started
 	Since  time.Time
@@ -137,7 +136,7 @@ func (t *tally) usage(headroom float64) Usage {
 
 func (p *peer) describe(state State, since int64) Job {
 	return Job{
-		State: state, ID: p.ID, Parent: p.Parent, Name: p.Label, Group: p.Group, UID: p.uid, Since: time.Unix(0, since),
+		State: state, ID: p.ID, Parent: p.Parent, Name: p.Label, UID: p.uid, Since: time.Unix(0, since),
 		Owner: p.Owner, Child: p.Child, Others: p.Others, Dispatched: p.Dispatched, ForPID: p.ForPID,
 		Source: p.Source, LeftBehind: p.Left != 0,
 		Among: p.Want.Among, Count: p.Want.Count, Asked: p.Want.Bytes, Claim: p.Want.Bytes, Whole: p.Want.Whole,

@@ -140,6 +140,17 @@ func TestLending(t *testing.T) {
 	}
 }
 
+func TestAReservationStaysOnAHalfDrainedDevice(t *testing.T) {
+	s := newState(2)
+	s.hold(Holder{Length: took(time.Hour)}, 0, 40)
+	s.hold(Holder{Length: took(55 * time.Minute)}, 1, 40)
+	s.hold(Holder{Length: took(55 * time.Minute)}, 1, 40)
+	s.wait(Waiter{Bytes: 60})
+	if reserved := wantVerdicts(t, s, NoRoom).Decisions[0].Devices; !slices.Equal(reserved, []int{0}) {
+		t.Errorf("it reserves %v", reserved)
+	}
+}
+
 func TestTheLatestPreemptibleJobYields(t *testing.T) {
 	s := newState(1)
 	s.hold(Holder{Ran: time.Hour, Preemptible: true}, 0, 40)

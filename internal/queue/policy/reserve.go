@@ -60,6 +60,7 @@ func (p *planner) reserveSoonest(c *candidate) {
 	type option struct {
 		device  int
 		seconds float64
+		toLeave int // how many tenants have to
 		space   space
 	}
 	var options []option
@@ -68,7 +69,7 @@ func (p *planner) reserveSoonest(c *candidate) {
 			continue
 		}
 		if seconds, space := p.whenFits(c.Waiter, i); seconds != never {
-			options = append(options, option{i, seconds, space})
+			options = append(options, option{i, seconds, p.devices[i].spaceFor(c.Waiter).jobs - space.jobs, space})
 		}
 	}
 	count := c.Count
@@ -80,7 +81,10 @@ func (p *planner) reserveSoonest(c *candidate) {
 	if len(options) < count {
 		return
 	}
-	slices.SortStableFunc(options, func(a, b option) int { return cmp.Compare(a.seconds, b.seconds) })
+	// Each tenant may outlast its guess. Counting them also keeps a reservation on a device that is half drained.
+	slices.SortStableFunc(options, func(a, b option) int {
+		return cmp.Compare(a.seconds*float64(max(a.toLeave, 1)), b.seconds*float64(max(b.toLeave, 1)))
+	})
 	options = options[:count]
 
 	// Any of the holders may run on and on, so several devices take far longer than the slowest is expected to.
