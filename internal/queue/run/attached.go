@@ -90,7 +90,12 @@ func (a *attached) awaitTurn(ctx context.Context) (grant, error) {
 	a.claim = a.asked.claimOf(j, devices, func() []jobs.Run { return a.record.history(jobs.AllRuns) })
 	ask := a.asked.forLedger(devices, a.claim)
 	identify(&ask, j, a.record.history(policy.History))
-	g, err := a.acquire(ctx, a.choice, ask, a.store)
+	g, err := a.acquire(ctx, a.choice, ask, func(place int) {
+		a.store()
+		if place == 1 && (ask.Whole || ask.Bytes > 0) {
+			a.prepareTap()
+		}
+	})
 	if err != nil && ctx.Err() == nil && ask.Bytes == 0 && !ask.Whole && !a.needsWrapper() {
 		a.warn(fmt.Sprintf("%v; running all the same, since the job claims nothing", err))
 		return g, nil

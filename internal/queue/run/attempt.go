@@ -67,7 +67,7 @@ func (a *attempt) run() (result, error) {
 	var files child.Files
 	finishOutput := func() {}
 	if a.outputEnd == nil {
-		files, a.outputEnd = followStderr(a.hasClaim())
+		files, a.outputEnd = a.followStderr()
 		if files.Stderr != nil {
 			finishOutput = func() { a.outputEnd() }
 		}

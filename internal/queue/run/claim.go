@@ -154,7 +154,7 @@ func (h *holder) waitForRoom(ctx context.Context) (grant, error) {
 	if lease := h.tryInPlace(c, ask); lease != nil {
 		return grant{choice: c, lease: lease}, nil
 	}
-	return h.acquire(ctx, c, ask, func() {})
+	return h.acquire(ctx, c, ask, func(int) {})
 }
 
 // tryInPlace asks for room now on the GPUs that the process already uses, where it has a context

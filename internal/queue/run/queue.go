@@ -76,8 +76,8 @@ func (r *runner) request(c choice) ledger.Request {
 	return ask
 }
 
-// acquire gets a lease, or gives up as the flags say. It calls inLine if it has to wait.
-func (r *runner) acquire(ctx context.Context, c choice, ask ledger.Request, inLine func()) (g grant, err error) {
+// acquire gets a lease, or gives up as the flags say. While it waits, it tells inLine its place.
+func (r *runner) acquire(ctx context.Context, c choice, ask ledger.Request, inLine func(int)) (g grant, err error) {
 	g.choice = c
 	l := ledger.New(ledger.DefaultDir(), r.warn)
 	if r.noWait() {
@@ -97,7 +97,7 @@ func tryAcquire(l *ledger.Ledger, ask ledger.Request) (*ledger.Lease, error) {
 }
 
 // wait stands in line, and returns for how long.
-func (r *runner) wait(ctx context.Context, l *ledger.Ledger, ask ledger.Request, inLine func()) (
+func (r *runner) wait(ctx context.Context, l *ledger.Ledger, ask ledger.Request, inLine func(place int)) (
 	*ledger.Lease, time.Duration, error,
 ) {
 	if r.Timeout != nil {
@@ -109,7 +109,7 @@ func (r *runner) wait(ctx context.Context, l *ledger.Ledger, ask ledger.Request,
 	progress := &progress{say: r.say, hint: ask.Whole && !r.MemAuto}
 	ask.Waiting = func(status ledger.Status) {
 		keepHeapSmall()
-		inLine()
+		inLine(status.Place)
 		progress.tell(status)
 	}
 	lease, err := l.Acquire(ctx, ask)

@@ -52,6 +52,7 @@ import (
 	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/queue/child"
 	"github.com/berth/berth/internal/queue/childenv"
+	"github.com/berth/berth/internal/queue/detach"
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/system/allotment"
 	"github.com/berth/berth/internal/text"
@@ -83,7 +84,8 @@ type runner struct {
 	allotted *allotment.Job
 	machine  *backends.Set
 	relay    *child.Relay
-	record   *recorder // nil until the job has an id
+	record   *recorder   // nil until the job has an id
+	tap      *detach.Tap // for the next attempt; mostly nil
 }
 
 // An exit is how berth run ends: with a status, and perhaps because of a signal.

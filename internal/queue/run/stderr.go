@@ -15,24 +15,30 @@ import (
 	"github.com/berth/berth/internal/queue/oom"
 )
 
-// followStderr returns the outputs that a command must be given, and a function that reads the end
-// of what it has written to standard error. That function must be called once the command has ended.
-// With mayTap false, only a file is followed.
-func followStderr(mayTap bool) (files child.Files, end func() []byte) {
-	unknown := func() []byte { return nil }
+// prepareTap starts the tap of the next attempt, if that needs one and has none. It takes a
+// millisecond, so a job does it when it is first in line. Without a shell, there is no tap.
+func (r *runner) prepareTap() {
+	stderr, err := os.Stderr.Stat()
+	if r.tap == nil && err == nil && stderr.Mode()&(fs.ModeNamedPipe|fs.ModeSocket) != 0 {
+		r.tap, _ = detach.TapStderr(oom.MaxOutput)
+	}
+}
+
+// followStderr returns the outputs that the command must be given, and a function that reads the
+// end of what it has written to standard error. That function must be called once the command has ended.
+func (a *attempt) followStderr() (files child.Files, end func() []byte) {
+	if a.hasClaim() {
+		a.prepareTap()
+	}
 	stderr, err := os.Stderr.Stat()
 	switch {
-	case err != nil:
-		return files, unknown
-	case stderr.Mode().IsRegular():
+	case err == nil && stderr.Mode().IsRegular():
 		return files, func() []byte { return endOfStderr(stderr.Size()) }
-	case !mayTap || stderr.Mode()&(fs.ModeNamedPipe|fs.ModeSocket) == 0:
-		return files, unknown
+	case a.tap == nil:
+		return files, func() []byte { return nil }
 	}
-	tap, err := detach.TapStderr(oom.MaxOutput)
-	if err != nil { // as in a container with no shell
-		return files, unknown
-	}
+	tap := a.tap
+	a.tap = nil
 	files.Stderr = tap.Input
 	if stdout, err := os.Stdout.Stat(); err == nil && os.SameFile(stdout, stderr) {
 		files.Stdout = tap.Input // so that the two keep their order
