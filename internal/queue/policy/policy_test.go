@@ -149,6 +149,12 @@ func TestAReservationStaysOnAHalfDrainedDevice(t *testing.T) {
 	if reserved := wantVerdicts(t, s, NoRoom).Decisions[0].Devices; !slices.Equal(reserved, []int{0}) {
 		t.Errorf("it reserves %v", reserved)
 	}
+	s.Holders = s.Holders[:2]
+	s.Devices[1].Room += 40
+	s.Waiters[0].Reserved = []int{0}
+	if reserved := wantVerdicts(t, s, NoRoom).Decisions[0].Devices; !slices.Equal(reserved, []int{0}) {
+		t.Errorf("for five minutes' gain it moves to %v", reserved)
+	}
 }
 
 func TestTheLatestPreemptibleJobYields(t *testing.T) {

@@ -60,7 +60,7 @@ func (p *planner) reserveSoonest(c *candidate) {
 	type option struct {
 		device  int
 		seconds float64
-		toLeave int // how many tenants have to
+		trouble float64
 		space   space
 	}
 	var options []option
@@ -69,7 +69,7 @@ func (p *planner) reserveSoonest(c *candidate) {
 			continue
 		}
 		if seconds, space := p.whenFits(c.Waiter, i); seconds != never {
-			options = append(options, option{i, seconds, p.devices[i].spaceFor(c.Waiter).jobs - space.jobs, space})
+			options = append(options, option{i, seconds, p.troubleOf(c, i, seconds, space), space})
 		}
 	}
 	count := c.Count
@@ -81,10 +81,7 @@ func (p *planner) reserveSoonest(c *candidate) {
 	if len(options) < count {
 		return
 	}
-	// Each tenant may outlast its guess. Counting them also keeps a reservation on a device that is half drained.
-	slices.SortStableFunc(options, func(a, b option) int {
-		return cmp.Compare(a.seconds*float64(max(a.toLeave, 1)), b.seconds*float64(max(b.toLeave, 1)))
-	})
+	slices.SortStableFunc(options, func(a, b option) int { return cmp.Compare(a.trouble, b.trouble) })
 	options = options[:count]
 
 	// Any of the holders may run on and on, so several devices take far longer than the slowest is expected to.
@@ -107,6 +104,18 @@ func (p *planner) reserveSoonest(c *candidate) {
 		r.spare.add(tenant{Claim: Claim{Bytes: d.need(c.Waiter), Whole: d.takenWholeBy(c.Waiter)}})
 		p.keepMemoryOf(o.device, r)
 	}
+}
+
+// troubleOf compares devices for c, which should have the space then on device i after so
+// many seconds. Every tenant that has to leave may outlast its guess. And a reservation
+// that moves gives away what has drained, so it moves only for a clear gain.
+func (p *planner) troubleOf(c *candidate, i int, seconds float64, then space) float64 {
+	toLeave := p.devices[i].spaceFor(c.Waiter).jobs - then.jobs
+	trouble := seconds * float64(max(toLeave, 1))
+	if slices.Contains(c.Reserved, i) {
+		return trouble * 2 / 3
+	}
+	return trouble
 }
 
 // lastToLeaveButSweeps returns when the last tenant of device i leaves, of those that do so

@@ -115,6 +115,7 @@ type class struct {
 	id        uint64
 	commandID uint64
 	jobs      []int
+	reserved  []int // the GPUs last kept for the first of them
 }
 
 type running struct {
@@ -240,12 +241,14 @@ func (s *simulation) decide() bool {
 		s.state.Waiters = append(s.state.Waiters, policy.Waiter{
 			User: c.user, Waited: s.now - s.jobs[job].Submit, Command: c.commandID, Class: c.id, More: len(c.jobs) - 1,
 			Length: policy.Length{Limit: s.jobs[job].Limit, Estimate: s.estimates[job]},
-			Among:  s.all, Count: c.gpus, Bytes: c.bytes,
+			Among:  s.all, Count: c.gpus, Bytes: c.bytes, Reserved: c.reserved,
 		})
 	}
 	started := false
 	for i, d := range policy.Decide(&s.state).Decisions {
+		s.waiting[i].reserved = d.Devices
 		if d.Starts() {
+			s.waiting[i].reserved = nil
 			s.start(s.waiting[i], s.state.Waiters[i].Length, d.Devices)
 			started = started || len(s.waiting[i].jobs) > 0
 		}
