@@ -137,7 +137,7 @@ func (d dir) names() ([]string, error) {
 	}
 	buf := buffers.Get().(*[maxRecord]byte)
 	defer buffers.Put(buf)
-	var names []string
+	names := make([]string, 0, 2*folderSize)
 	for {
 		n, err := unix.ReadDirent(d.fd, buf[:])
 		if err == unix.EINTR {

@@ -126,6 +126,9 @@ func (p *plan) addWaiters(passOver func(*waiter) bool) {
 	}
 	waiters := p.line().matching(masksOf(devices))
 	firsts := p.line().openFirsts(waiters, -1)
+	p.state.Waiters = make([]policy.Waiter, 0, len(waiters))
+	p.waiting = make([]*waiter, 0, len(waiters))
+	p.like = make([]*peer, 0, len(waiters))
 	inOrder := 0 // how many come no later than the last waiter of another version
 	for _, w := range waiters {
 		like := w.peer

@@ -92,7 +92,7 @@ func (s *State) maxWait() time.Duration { return cmp.Or(s.Settings.MaxWait, Defa
 func (s *State) lineUp(decisions []Decision) []*candidate {
 	all := make([]candidate, len(s.Waiters))
 	line := make([]*candidate, len(s.Waiters))
-	classSize := make(map[uint64]int, len(line))
+	classSize := map[uint64]int{}
 	for i := range s.Waiters {
 		w := &s.Waiters[i]
 		decisions[i].Overdue = w.InOrder || w.Waited >= s.maxWait()
