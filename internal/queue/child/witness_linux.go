@@ -46,7 +46,9 @@ func startWitness() *witness {
 	defer func() { _ = unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil) }()
 
 	fd := theirs.Fd()
-	pid, err := syscall.ForkExec(path, []string{"cat"}, &syscall.ProcAttr{Dir: "/", Files: []uintptr{fd, fd, fd}})
+	// With no environment at all, it could be taken for the command of a wrapper that was killed at the fork.
+	env := []string{"LC_ALL=C"}
+	pid, err := syscall.ForkExec(path, []string{"cat"}, &syscall.ProcAttr{Dir: "/", Env: env, Files: []uintptr{fd, fd, fd}})
 	if err != nil {
 		_ = ours.Close()
 		return nil

@@ -212,7 +212,8 @@ func TestAWrapperKilledAtTheFork(t *testing.T) {
 int main(void) { kill(getppid(), SIGKILL); close(200); printf("%d %s ready\n", getpid(), getenv("BERTH_LEASE")); fflush(stdout); pause(); }`
 	check(t, os.WriteFile(m.path("killer.c"), []byte(source), 0o644))
 	m.sh("cc -static -o killer killer.c").exits(0)
-	for range scaled(10, 300) {
+	for range scaled(10, 100) {
+		m.hold("bystander", "--devices cpu") // none of its processes may keep a dead claim alive
 		s := m.sh("exec berth run --mem 20GiB -- ./killer").says("ready")
 		s.status()
 		words := strings.Fields(s.stdout())

@@ -43,7 +43,7 @@ func FindCommand(uid int, since uint64, entry string) (command Info, certain, fo
 	until := since + uint64(forkTime/startUnit)
 	for _, pid := range all() {
 		p, ok := Stat(pid)
-		if !ok || p.Zombie || p.Start < since || p.Start > until {
+		if !ok || p.Zombie || p.Start < since || p.Start > until || isKernelThread(p) {
 			continue
 		}
 		if owner, ok := Owner(pid); ok && owner == uid && environment(pid) == nil {
@@ -51,4 +51,10 @@ func FindCommand(uid int, since uint64, entry string) (command Info, certain, fo
 		}
 	}
 	return Info{}, false, false
+}
+
+// isKernelThread reports whether p is one of Linux's own, which are root's and have no environment.
+func isKernelThread(p Info) bool {
+	const kthreadd = 2
+	return p.Parent == kthreadd && OnHost()
 }
