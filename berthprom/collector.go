@@ -26,12 +26,14 @@
 package berthprom
 
 import (
+	"cmp"
 	"strconv"
 	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/berth/berth"
+	"github.com/berth/berth/internal/driver/backends"
 )
 
 // NewCollector returns a collector that reads m's devices at each scrape. A device
@@ -137,17 +139,15 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 // handles returns every device that the process sees. Manager.Devices would miss one
 // that Config.Devices leaves out but that is used by name.
 func (c *collector) handles() (all []*berth.Handle) {
-	add := func(d berth.Device) bool {
-		h, err := c.manager.Handle(d)
-		if err == nil {
+	gpus, _ := backends.GPUs(cmp.Or(c.manager.Config().Platform, backends.Real())) // none is no error here
+	for _, name := range append([]string{"cpu"}, backends.Names(gpus)...) {
+		d, err := berth.ParseDevice(name)
+		if err != nil {
+			continue
+		}
+		if h, err := c.manager.Handle(d); err == nil {
 			all = append(all, h)
 		}
-		return err == nil
-	}
-	add(berth.CPU())
-	add(berth.MPS())
-	for i := 0; add(berth.CUDA(i)); {
-		i++
 	}
 	return all
 }

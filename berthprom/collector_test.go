@@ -11,6 +11,8 @@ import (
 	"github.com/berth/berth"
 	"github.com/berth/berth/berthprom"
 	"github.com/berth/berth/berthtest"
+	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/system/allotment"
 )
 
 func must[T any](v T, err error) T {
@@ -106,5 +108,20 @@ func TestTwoManagersInOneRegistry(t *testing.T) {
 	}
 	if got := scrape(registry)["berth_device_info cpu"]; got != 2 {
 		t.Errorf("%v Managers report, want 2", got)
+	}
+}
+
+// A SLURM job's GPUs need not begin at cuda:0, where the site leaves all of them visible.
+func TestCollectorFindsAJobsGPUs(t *testing.T) {
+	c := berthtest.New(t, berth.GiB, berth.GiB).Config()
+	job := allotment.Read(allotment.Host([]string{"SLURM_JOB_ID=1", "SLURM_CPUS_ON_NODE=1", "SLURM_JOB_GPUS=1", "SLURM_GPUS_ON_NODE=1"}))
+	c.Platform = backends.InJob(c.Platform, job)
+	m := must(berth.New(c))
+	defer m.Close()
+	registry := prometheus.NewPedanticRegistry()
+	registry.MustRegister(berthprom.NewCollector(m))
+	got := scrape(registry)
+	if got["berth_device_info cuda:1"] != 1 || got["berth_device_info cuda:0"] != 0 {
+		t.Errorf("want cuda:1 and not cuda:0 in %v", got)
 	}
 }
