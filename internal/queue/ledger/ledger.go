@@ -18,11 +18,11 @@
 //	device, clock, sys_*                 what the ledger needs of the machine
 //	line, bell                           the folders of waiters, and how they are woken
 //	shadow, notice, drain, usage         the other things kept in or beside the directory
-//	scan, owners, tally, idle            who holds how much of each device
+//	scan, owners, tally, outsiders       who holds how much of each device
 //	plan, nested, status                 a scan put to the policy, and its answer in words
 //	request, queue, look, grant, sleep   from a request to a lease
-//	lease, watch, activity               what a holder can do and learn
-//	account, gate                        for programs that allocate for themselves
+//	lease, lease_use, lease_idle         what a holder can do and learn
+//	account, account_grow                for programs that allocate for themselves
 //	survey, check                        for berth top and berth doctor
 package ledger
 

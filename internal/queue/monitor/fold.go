@@ -1,5 +1,7 @@
 package monitor
 
+// Like jobs that wait share one row of berth top, so that a sweep takes one line.
+
 import "github.com/berth/berth/internal/queue/ledger"
 
 const (

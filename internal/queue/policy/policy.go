@@ -15,6 +15,10 @@
 //  5. Preemptible jobs take whatever room is left, reserved or not, and give it back
 //     when another job can start in it.
 //
+// decide.go applies the rules, and says whether a job may start at all. forecast.go says about
+// when each waiter will start, and use.go how a user's past use fades. Package simulate plays
+// workloads through all of it.
+//
 // Safety does not rest on this package. Whatever it decides, the ledger checks each
 // claim again before it is granted.
 package policy

@@ -4,11 +4,14 @@ package policy
 // those who wait. A job's size is the GPUs' worth of memory that it asks for. Two numbers
 // then describe a waiter:
 //
-//	cost    = share × size × expected run time
+//	cost    = share × (size × expected run time + leastWork)
 //	urgency = (1 + size × (waited / patience)^2) / share
 //
 // When there is room, the lowest cost is served first: light users, and little jobs. Urgency
-// says whose waiting matters most, and so for whom room is kept (reserve.go).
+// says whose waiting matters most, and so for whom room is kept (reserve.go). In a long sweep,
+// the time waited counts for less.
+//
+// So byCost is the order of starting. inTurns only numbers the places that users are shown.
 
 import (
 	"cmp"
