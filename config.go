@@ -9,12 +9,12 @@ import (
 	"slices"
 	"time"
 
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/ledger"
 )
 
 // A Platform is the machine that a Manager runs on. Only package berthtest makes one.
-type Platform = backends.Set
+type Platform = platform.Set
 
 // A Config holds a Manager's settings. In one that you write out, a zero field means its
 // default. To set a field to zero, change it in the result of [DefaultConfig] or

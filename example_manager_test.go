@@ -12,7 +12,7 @@ import (
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/driver/virtual"
 )
 
@@ -24,7 +24,7 @@ func machineWith(gpus ...berth.Size) *berth.Manager {
 		devices = append(devices, virtual.New(i, int64(size)))
 	}
 	c := berth.DefaultConfig()
-	c.Platform, c.LedgerDir, c.Logger, c.Retries = backends.Of(devices...), "", slog.New(slog.DiscardHandler), 0
+	c.Platform, c.LedgerDir, c.Logger, c.Retries = platform.Of(devices...), "", slog.New(slog.DiscardHandler), 0
 	return must(berth.New(c))
 }
 

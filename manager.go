@@ -16,7 +16,7 @@ import (
 	"sync/atomic"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/ledger"
 )
 
@@ -60,7 +60,7 @@ func New(c Config) (*Manager, error) {
 	c = c.withDefaults()
 	m := &Manager{
 		id:       managers.Add(1),
-		platform: cmp.Or(c.Platform, backends.Real()),
+		platform: cmp.Or(c.Platform, platform.Real()),
 		handles:  map[Device]*Handle{},
 	}
 	m.account = m.openAccount(c.LedgerDir)
@@ -189,7 +189,7 @@ func (m *Manager) Handle(d Device) (*Handle, error) {
 	if d.isBare() {
 		d = cmp.Or(m.preferred(d.kind), nameOf(devices[0]))
 	}
-	dev, err := backends.Find(m.platform, driver.Kind(d.kind), d.index)
+	dev, err := platform.Find(m.platform, driver.Kind(d.kind), d.index)
 	if err != nil {
 		return nil, errorf(ErrUnavailable, "%w", err)
 	}

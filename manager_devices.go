@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/text"
 )
 
@@ -41,7 +41,7 @@ func (m *Manager) gpus(s *settings) []*Handle {
 		return s.gpus
 	}
 	var all []*Handle
-	devices, _ := backends.GPUs(m.platform) // whyNoGPU gives the reason for having none
+	devices, _ := platform.GPUs(m.platform) // whyNoGPU gives the reason for having none
 	for _, dev := range devices {
 		all = append(all, m.handleOf(dev))
 	}
@@ -51,7 +51,7 @@ func (m *Manager) gpus(s *settings) []*Handle {
 // whyNoGPU returns why this process can use no GPU, or nil if it can. The error matches
 // [driver.ErrAbsent] unless a driver is broken.
 func (m *Manager) whyNoGPU() error {
-	if _, err := backends.GPUs(m.platform); err != nil {
+	if _, err := platform.GPUs(m.platform); err != nil {
 		return errorf(ErrUnavailable, "no GPU is available: %w", err)
 	}
 	return nil
@@ -72,10 +72,10 @@ func (m *Manager) Probe(k Kind) error {
 
 // find returns at least one device of a kind, or why there is none.
 func (m *Manager) find(k Kind) ([]driver.Device, error) {
-	if k != KindCPU && !slices.Contains(backends.GPUKinds(), driver.Kind(k)) {
+	if k != KindCPU && !slices.Contains(platform.GPUKinds(), driver.Kind(k)) {
 		return nil, errorf(ErrUnavailable, "there is no back end for %q devices; use cpu, cuda or mps", k)
 	}
-	devices, err := backends.Devices(m.platform, driver.Kind(k))
+	devices, err := platform.Devices(m.platform, driver.Kind(k))
 	if err != nil {
 		return nil, errorf(ErrUnavailable, "%s is unavailable: %w", k, err)
 	}
@@ -93,7 +93,7 @@ func (m *Manager) find(k Kind) ([]driver.Device, error) {
 func (m *Manager) Select(opts ...SelectOption) Device {
 	s := m.settingsNow()
 	gpus := m.gpus(s)
-	for _, k := range backends.GPUKinds() {
+	for _, k := range platform.GPUKinds() {
 		if Kind(k) == KindMPS && SkipMPS.in(opts) {
 			continue
 		}
@@ -165,7 +165,7 @@ func (m *Manager) Ensure(name string, opts ...SelectOption) (Device, error) {
 	d, err := ParseDevice(name)
 	if err != nil {
 		// A name with a colon is in PyTorch's form, where the stricter reading holds.
-		if _, formErr := backends.Parse(name); formErr != nil || strings.Contains(name, ":") {
+		if _, formErr := platform.Parse(name); formErr != nil || strings.Contains(name, ":") {
 			return Device{}, err
 		}
 		if d, err = m.pick(name); err != nil {
@@ -178,12 +178,12 @@ func (m *Manager) Ensure(name string, opts ...SelectOption) (Device, error) {
 
 // pick returns the one device that a number or a UUID names.
 func (m *Manager) pick(name string) (Device, error) {
-	devices, err := backends.Pick(m.platform, name)
+	devices, err := platform.Pick(m.platform, name)
 	if err != nil {
 		return Device{}, errorf(ErrUnavailable, "%w", err)
 	}
 	if len(devices) > 1 {
-		return Device{}, fmt.Errorf("berth: %q names %s; write one of them", text.Truncate(name, 40), backends.NameList(devices))
+		return Device{}, fmt.Errorf("berth: %q names %s; write one of them", text.Truncate(name, 40), platform.NameList(devices))
 	}
 	return nameOf(devices[0]), nil
 }
@@ -225,7 +225,7 @@ func (m *Manager) SetCurrent(d Device) error {
 // [ErrUnavailable]. It does not load NCCL; "berth doctor" says whether that works.
 func (m *Manager) CollectiveBackend() (string, error) {
 	d := m.Current()
-	name := backends.Collective(driver.Kind(d.kind))
+	name := platform.Collective(driver.Kind(d.kind))
 	if name == "" {
 		return "", errorf(ErrUnavailable, "nccl needs a CUDA device, and the current one is %s; use gloo there, or SetCurrent", d)
 	}

@@ -33,7 +33,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/berth/berth"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 )
 
 // NewCollector returns a collector that reads m's devices at each scrape. A device
@@ -139,8 +139,8 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 // handles returns every device that the process sees. Manager.Devices would miss one
 // that Config.Devices leaves out but that is used by name.
 func (c *collector) handles() (all []*berth.Handle) {
-	gpus, _ := backends.GPUs(cmp.Or(c.manager.Config().Platform, backends.Real())) // none is no error here
-	for _, name := range append([]string{"cpu"}, backends.Names(gpus)...) {
+	gpus, _ := platform.GPUs(cmp.Or(c.manager.Config().Platform, platform.Real())) // none is no error here
+	for _, name := range append([]string{"cpu"}, platform.Names(gpus)...) {
 		d, err := berth.ParseDevice(name)
 		if err != nil {
 			continue

@@ -11,7 +11,7 @@ import (
 	"github.com/berth/berth"
 	"github.com/berth/berth/berthprom"
 	"github.com/berth/berth/berthtest"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/system/allotment"
 )
 
@@ -115,7 +115,7 @@ func TestTwoManagersInOneRegistry(t *testing.T) {
 func TestCollectorFindsAJobsGPUs(t *testing.T) {
 	c := berthtest.New(t, berth.GiB, berth.GiB).Config()
 	job := allotment.Read(allotment.Host([]string{"SLURM_JOB_ID=1", "SLURM_CPUS_ON_NODE=1", "SLURM_JOB_GPUS=1", "SLURM_GPUS_ON_NODE=1"}))
-	c.Platform = backends.InJob(c.Platform, job)
+	c.Platform = platform.InJob(c.Platform, job)
 	m := must(berth.New(c))
 	defer m.Close()
 	registry := prometheus.NewPedanticRegistry()

@@ -20,7 +20,7 @@ import (
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/driver/virtual"
 	"github.com/berth/berth/internal/text"
 )
@@ -52,7 +52,7 @@ func New(tb testing.TB, gpus ...berth.Size) *Machine {
 		m.gpus = append(m.gpus, virtual.New(i, int64(size)))
 		devices = append(devices, m.gpus[i])
 	}
-	m.config.Platform = backends.Of(devices...)
+	m.config.Platform = platform.Of(devices...)
 	m.config.LedgerDir = tb.TempDir()
 	m.config.Logger = slog.New(m.log.handler())
 	m.config.RecordStacks = true

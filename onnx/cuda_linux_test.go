@@ -11,8 +11,8 @@ import (
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/driver/host"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/ort"
 	"github.com/berth/berth/internal/testenv"
 )
@@ -71,7 +71,7 @@ func TestCUDAPath(t *testing.T) {
 	r := newRig(t)
 	t.Setenv(ort.Variable, library)
 	config := r.machine.Config()
-	config.Platform = backends.Of(hostGPU{host.New(), 0}, hostGPU{host.New(), 1})
+	config.Platform = platform.Of(hostGPU{host.New(), 0}, hostGPU{host.New(), 1})
 	config.Headroom = 0
 	r.manager = testenv.Must(berth.New(config))
 	t.Cleanup(func() { r.ok(r.manager.Close()) })

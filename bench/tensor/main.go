@@ -21,7 +21,7 @@ import (
 	"time"
 
 	"github.com/berth/berth"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/driver/virtual"
 	"github.com/berth/berth/internal/text"
 )
@@ -35,7 +35,7 @@ func main() {
 	defer os.RemoveAll(ledger)
 	gpu := virtual.New(0, int64(80*berth.GiB))
 	c := berth.DefaultConfig()
-	c.Platform = backends.Of(gpu)
+	c.Platform = platform.Of(gpu)
 	c.LedgerDir = ledger
 	m := must(berth.New(c))
 	h := must(m.Handle(berth.CUDA(0)))

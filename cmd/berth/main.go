@@ -6,10 +6,10 @@ import (
 	"os"
 
 	"github.com/berth/berth/internal/cli"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 )
 
 func main() {
-	backends.UseProbe()
+	platform.UseProbe()
 	os.Exit(cli.Main(os.Args[1:]))
 }

@@ -15,7 +15,7 @@ import (
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/doctor"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/text"
 	"github.com/berth/berth/internal/text/size"
 )
@@ -90,11 +90,11 @@ machine without a GPU is a healthy machine.`,
 }
 
 // doctorSelection returns the devices that --device names, or nil if it names none.
-func doctorSelection(typed string) (*backends.Selection, error) {
+func doctorSelection(typed string) (*platform.Selection, error) {
 	if typed == "" {
 		return nil, nil
 	}
-	selection, err := backends.Parse(typed)
+	selection, err := platform.Parse(typed)
 	if err != nil {
 		return nil, fmt.Errorf("--device: %w", err)
 	}

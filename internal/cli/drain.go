@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/ledger"
 )
 
@@ -31,11 +31,11 @@ the owner of the ledger's directory may do this, and it lasts as long as that di
 	asJSON := jsonFlag(cmd)
 	undo := cmd.Flags().Bool("undo", false, "let new jobs on again")
 	cmd.RunE = func(_ *cobra.Command, args []string) error {
-		selection, err := backends.Parse(strings.Join(args, ","))
+		selection, err := platform.Parse(strings.Join(args, ","))
 		if err != nil {
 			return usageError(cmd, err)
 		}
-		devices, err := selection.From(drainable(backends.Real()))
+		devices, err := selection.From(drainable(platform.Real()))
 		if err != nil {
 			return err
 		}
@@ -51,14 +51,14 @@ the owner of the ledger's directory may do this, and it lasts as long as that di
 }
 
 // drainable returns every device, since one that is hidden or broken may need draining most.
-func drainable(machine *backends.Set) []driver.Device {
-	devices, _ := backends.ForJobs(machine)
-	for _, card := range backends.Cards(machine) {
+func drainable(machine *platform.Set) []driver.Device {
+	devices, _ := platform.ForJobs(machine)
+	for _, card := range platform.Cards(machine) {
 		if !slices.ContainsFunc(devices, func(d driver.Device) bool { return d.Info().UUID == card.Info().UUID }) {
 			devices = append(devices, card)
 		}
 	}
-	return append(devices, backends.Host())
+	return append(devices, platform.Host())
 }
 
 type drainedDevice struct {

@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/childenv"
 	"github.com/berth/berth/internal/system/allotment"
 	"github.com/berth/berth/internal/text"
@@ -39,10 +39,10 @@ standard error and ignored.
 		}
 		j := a.readJob()
 		if *export {
-			vars := childenv.Vars(j, nil, childenv.VisibleGPUs(j, backends.Real()))
+			vars := childenv.Vars(j, nil, childenv.VisibleGPUs(j, platform.Real()))
 			return a.printf("%s", childenv.Script(j, vars))
 		}
-		p := childenv.Place(j, backends.Real())
+		p := childenv.Place(j, platform.Real())
 		if p.Warning != "" {
 			a.notef("%s", p.Warning)
 		}

@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/format"
 	"github.com/berth/berth/internal/memory/load"
 	"github.com/berth/berth/internal/text"
@@ -95,15 +95,15 @@ func devicesToLoadOn(cmd *cobra.Command, typed string) ([]berth.Device, error) {
 	if d, err := berth.ParseDevice(typed); err == nil {
 		return []berth.Device{d}, nil
 	}
-	if _, err := backends.Parse(typed); err != nil {
+	if _, err := platform.Parse(typed); err != nil {
 		return nil, usageError(cmd, err)
 	}
-	picked, err := backends.Pick(backends.Real(), typed)
+	picked, err := platform.Pick(platform.Real(), typed)
 	if err != nil {
 		return nil, err
 	}
 	devices := make([]berth.Device, len(picked))
-	for i, name := range backends.Names(picked) {
+	for i, name := range platform.Names(picked) {
 		if devices[i], err = berth.ParseDevice(name); err != nil {
 			return nil, err
 		}

@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/queue/monitor"
 	"github.com/berth/berth/internal/queue/settings"
@@ -98,7 +98,7 @@ func (a *app) newMonitor(cmd *cobra.Command, headroom float64, quiet bool) (*mon
 	if _, err := settings.Load(); err != nil {
 		a.notef("%v; no job can start until that is put right", err)
 	}
-	m, broken := monitor.New(backends.Real(), ledger.New(ledger.DefaultDir(), warn), headroom)
+	m, broken := monitor.New(platform.Real(), ledger.New(ledger.DefaultDir(), warn), headroom)
 	if broken != nil {
 		a.notef("%v; see 'berth doctor'", broken)
 	}

@@ -8,8 +8,8 @@ import (
 	"slices"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/driver/drivertest"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/memory/alloc"
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/system/proc"
@@ -25,12 +25,12 @@ const (
 // testDevice is the probe behind [TestDevice].
 func testDevice(r reporter, name string) {
 	r.step("finding " + name)
-	devices := []driver.Device{backends.Host()}
+	devices := []driver.Device{platform.Host()}
 	var err error
-	if name != backends.Name(devices[0]) {
-		devices, err = backends.GPUs(backends.Real())
+	if name != platform.Name(devices[0]) {
+		devices, err = platform.GPUs(platform.Real())
 	}
-	i := slices.Index(backends.Names(devices), name)
+	i := slices.Index(platform.Names(devices), name)
 	if i < 0 {
 		r.find("open", Fail, fmt.Sprintf("%s has gone: %v", name, err), "")
 		return
@@ -71,7 +71,7 @@ func claim(d driver.Device) (release func(), err error) {
 
 // conform runs every check and, if all pass, measures the device.
 func conform(r reporter, d, peer driver.Device) {
-	r.step("opening " + backends.Name(d))
+	r.step("opening " + platform.Name(d))
 	// Keeping both open spares each check the making of a context.
 	ctx, err := d.Open()
 	if err != nil {

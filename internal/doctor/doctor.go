@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 )
 
 // A Status grades a Finding.
@@ -112,7 +112,7 @@ type described struct {
 func (d described) Info() driver.Info { return d.row.Info }
 
 // Testable returns the selected devices, or for nil all that this process can open.
-func (r *Report) Testable(selection *backends.Selection) ([]Device, error) {
+func (r *Report) Testable(selection *platform.Selection) ([]Device, error) {
 	var devices []driver.Device
 	for _, row := range r.Devices {
 		if row.Device != "" && !row.ChildOnly {

@@ -12,9 +12,9 @@ import (
 	"strings"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/driver/cuda"
 	"github.com/berth/berth/internal/driver/dl"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/system/proc"
 	"github.com/berth/berth/internal/text"
 )
@@ -26,7 +26,7 @@ func probeCUDA(r reporter) {
 	status := cuda.Describe()
 	cards, reason := cuda.Cards()
 	shown := slices.DeleteFunc(slices.Clone(cards), func(d driver.Device) bool { return d.Info().Index < 0 || d.Info().ChildOnly })
-	allowed, denied := backends.ForJobs(backends.Real())
+	allowed, denied := platform.ForJobs(platform.Real())
 	r.driver(status, len(allowed), denied)
 	r.nvml(status, len(shown) > 0)
 	list, restricted := os.LookupEnv(visibleVariable)
@@ -74,7 +74,7 @@ func (r reporter) driver(status cuda.Status, devices int, reason error) {
 // modes points out the devices that berth treats specially.
 func (r reporter) modes(devices []driver.Device) {
 	for _, d := range devices {
-		name := backends.Name(d)
+		name := platform.Name(d)
 		if d.Info().Exclusive {
 			r.find("compute mode", OK, name+" admits one process at a time, so each job takes it whole", "")
 		}
@@ -164,7 +164,7 @@ func (r reporter) order(visible []driver.Device) {
 
 // processes checks that jobs on d can be matched with the memory that they use.
 func (r reporter) processes(d driver.Device) {
-	name := backends.Name(d)
+	name := platform.Name(d)
 	r.step("listing the processes on " + name)
 	all, err := d.(driver.Watcher).Processes()
 	all = slices.DeleteFunc(all, func(p driver.Process) bool { return !p.IsJob() })

@@ -4,10 +4,10 @@ package doctor
 
 import (
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 )
 
 func probeCUDA(r reporter) {
-	_, reason := backends.Devices(backends.Real(), driver.CUDA)
+	_, reason := platform.Devices(platform.Real(), driver.CUDA)
 	r.absent("cuda", reason, Fail)
 }

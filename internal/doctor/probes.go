@@ -11,8 +11,8 @@ import (
 
 	"github.com/berth/berth/allot"
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
 	"github.com/berth/berth/internal/driver/dl"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/ort"
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/text"
@@ -58,7 +58,7 @@ func (r reporter) list(check string, devices []driver.Device) {
 		if err != nil {
 			r.find(check, Fail, "cannot read memory figures: "+err.Error(), "")
 		}
-		row.Device = backends.Name(d)
+		row.Device = platform.Name(d)
 		if err == nil && row.Kind != driver.CPU {
 			row.Idle = r.idle(d)
 		}
@@ -69,7 +69,7 @@ func (r reporter) list(check string, devices []driver.Device) {
 // idle reports the ledger's own verdict on a GPU. It returns nil if there is none to be had,
 // which is the finding of the ledger's probe.
 func (r reporter) idle(d driver.Device) *bool {
-	name := backends.Name(d)
+	name := platform.Name(d)
 	r.step("asking the ledger about " + name)
 	survey, err := ledger.New(ledger.DefaultDir(), nil).Survey(ledger.Devices(d), 0)
 	if err != nil {
@@ -111,7 +111,7 @@ func (r reporter) describe(d driver.Device) (Device, error) {
 
 func probeHost(r reporter) {
 	r.step("reading the limits of this process")
-	r.list("limits", []driver.Device{backends.Host()})
+	r.list("limits", []driver.Device{platform.Host()})
 	a, err := allot.Detect()
 	if err != nil {
 		r.find("limits", Warn, err.Error(), "")
@@ -142,7 +142,7 @@ func probeHost(r reporter) {
 
 func probeMetal(r reporter) {
 	r.step("loading Metal and testing its device")
-	devices, err := backends.Devices(backends.Real(), driver.MPS)
+	devices, err := platform.Devices(platform.Real(), driver.MPS)
 	if err != nil {
 		r.absent("metal", err, Fail)
 		return
@@ -153,7 +153,7 @@ func probeMetal(r reporter) {
 
 func probeNCCL(r reporter) {
 	r.step("loading NCCL")
-	version, err := backends.NCCL()
+	version, err := platform.NCCL()
 	if err != nil {
 		r.absent("nccl", err, Warn)
 		return

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/berth/berth"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/driver/virtual"
 	"github.com/berth/berth/internal/testenv"
 )
@@ -119,7 +119,7 @@ func TestOutOfMemoryShowsFragmentation(t *testing.T) {
 func TestWithoutExpandableSegmentsAllocationsArePlain(t *testing.T) {
 	gpu := virtual.New(0, int64(berth.GiB))
 	c := berth.DefaultConfig()
-	c.Platform, c.LedgerDir = backends.Of(gpu), t.TempDir()
+	c.Platform, c.LedgerDir = platform.Of(gpu), t.TempDir()
 	m, err := berth.New(c)
 	r := &rig{t: t, m: m}
 	r.ok(err)

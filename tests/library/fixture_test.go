@@ -7,7 +7,7 @@ import (
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/driver/virtual"
 	"github.com/berth/berth/internal/testenv"
 )
@@ -37,7 +37,7 @@ func newFixture(tb testing.TB) *fixture {
 func bareConfig(ledgerDir string, gpus ...driver.Device) berth.Config {
 	c := berth.DefaultConfig()
 	c.Headroom, c.Retries, c.LedgerDir = 0, 0, ledgerDir
-	c.Logger, c.Platform = slog.New(slog.DiscardHandler), backends.Of(gpus...)
+	c.Logger, c.Platform = slog.New(slog.DiscardHandler), platform.Of(gpus...)
 	return c
 }
 

@@ -15,7 +15,7 @@ import (
 	"testing"
 
 	"github.com/berth/berth"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/driver/virtual"
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/testenv"
@@ -239,7 +239,7 @@ func TestOnlyGPUsAndLeasesTouchTheLedger(t *testing.T) {
 
 func TestLeaseOfHostMemory(t *testing.T) {
 	s := newSharedMachine(t)
-	s.config.Platform = backends.Of()
+	s.config.Platform = platform.Of()
 	m := testenv.Must(berth.New(s.config))
 	if got := testenv.Must(m.TryAcquire(berth.LeaseRequest{Bytes: berth.MiB, Label: "indexer"})).Devices(); !slices.Equal(got, []berth.Device{berth.CPU()}) {
 		t.Errorf("with no GPU the lease is on %v", got)

@@ -17,7 +17,7 @@ import (
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/driver/virtual"
 )
 
@@ -82,7 +82,7 @@ func newScript(t *testing.T, d *datadriven.TestData) *script {
 		devices = append(devices, metalDevice{virtual.New(0, int64(100*berth.MiB))})
 	}
 	c := berth.DefaultConfig()
-	c.Platform, c.LedgerDir = backends.Of(devices...), t.TempDir()
+	c.Platform, c.LedgerDir = platform.Of(devices...), t.TempDir()
 	c.Logger = slog.New(slog.NewTextHandler(&s.log, &slog.HandlerOptions{Level: slog.LevelDebug}))
 	c.Sleep = func(ctx context.Context, wait time.Duration) error {
 		s.slept = append(s.slept, wait)

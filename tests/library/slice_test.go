@@ -8,7 +8,7 @@ import (
 
 	"github.com/berth/berth"
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/driver/virtual"
 	"github.com/berth/berth/internal/testenv"
 )
@@ -88,7 +88,7 @@ func (d plainDevice) Open() (driver.Context, error) {
 }
 
 func TestSlicesWithoutStridedCopies(t *testing.T) {
-	m := testenv.Must(berth.New(berth.Config{LedgerDir: t.TempDir(), Platform: backends.Of(plainDevice{virtual.New(0, 64<<20)})}))
+	m := testenv.Must(berth.New(berth.Config{LedgerDir: t.TempDir(), Platform: platform.Of(plainDevice{virtual.New(0, 64<<20)})}))
 	defer m.Close()
 	checkSlices(t, []*berth.Handle{testenv.Must(m.Handle(berth.CPU())), testenv.Must(m.Handle(berth.CUDA(0)))})
 }

@@ -9,7 +9,7 @@ import (
 	"testing/fstest"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/driver/virtual"
 	"github.com/berth/berth/internal/system/allotment"
 	"github.com/berth/berth/internal/system/cgroup"
@@ -129,7 +129,7 @@ func TestPlace(t *testing.T) {
 		for i := range c.gpus {
 			gpus = append(gpus, virtual.New(i, 1<<30))
 		}
-		p := Place(job(c.env, ""), backends.Of(gpus...))
+		p := Place(job(c.env, ""), platform.Of(gpus...))
 		if p.Device != c.device || (p.Backend == "nccl") != (c.device != "cpu") ||
 			!strings.Contains(p.Warning, c.warning) || c.warning == "" && p.Warning != "" {
 			t.Errorf("%s with %d GPUs: got %+v; want %s and the warning %q", c.env, c.gpus, p, c.device, c.warning)

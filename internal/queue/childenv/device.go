@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/system/allotment"
 )
 
@@ -17,23 +17,23 @@ type Placement struct {
 }
 
 // Place returns the task's device on a machine. It opens none.
-func Place(j *allotment.Job, machine *backends.Set) Placement {
-	gpus, err := backends.GPUs(backends.InJob(machine, j))
+func Place(j *allotment.Job, machine *platform.Set) Placement {
+	gpus, err := platform.GPUs(platform.InJob(machine, j))
 	if err == nil {
 		gpu := gpus[allotment.GPUIndex(j.LocalRank, len(gpus))]
-		return Placement{Device: backends.Name(gpu), Backend: backends.Collective(gpu.Info().Kind)}
+		return Placement{Device: platform.Name(gpu), Backend: platform.Collective(gpu.Info().Kind)}
 	}
 	if listed, _ := j.ListedGPUs(); listed > 0 && len(j.GrantedGPUs()) > 0 {
 		// SLURM is believed: the task should fail on its GPU, not crawl on the CPU.
 		return Placement{
 			Device:  fmt.Sprintf("%s:%d", driver.CUDA, allotment.GPUIndex(j.LocalRank, listed)),
-			Backend: backends.Collective(driver.CUDA),
+			Backend: platform.Collective(driver.CUDA),
 			Warning: fmt.Sprintf("SLURM gave this task a GPU, but the driver shows none: %v", err),
 		}
 	}
 	p := Placement{Device: string(driver.CPU)}
 	_, narrowed := j.ListedGPUs()
-	withheld := j.InSLURM && !narrowed && len(backends.Cards(machine)) > 0
+	withheld := j.InSLURM && !narrowed && len(platform.Cards(machine)) > 0
 	if withheld || !errors.Is(err, driver.ErrAbsent) {
 		p.Warning = err.Error()
 	}
@@ -43,10 +43,10 @@ func Place(j *allotment.Job, machine *backends.Set) Placement {
 // VisibleGPUs returns how many GPUs a command that inherits the job's
 // environment will see, as far as that matters to [Vars]. It asks the driver
 // only if the environment does not say.
-func VisibleGPUs(j *allotment.Job, machine *backends.Set) int {
+func VisibleGPUs(j *allotment.Job, machine *platform.Set) int {
 	if n, ok := j.ListedGPUs(); ok || !j.InStep || j.LocalRank == 0 {
 		return n
 	}
-	gpus, _ := backends.GPUs(machine) // without a driver it sees none
+	gpus, _ := platform.GPUs(machine) // without a driver it sees none
 	return len(gpus)
 }

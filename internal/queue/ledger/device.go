@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/system/proc"
 )
 
@@ -43,7 +43,7 @@ func Devices(devices ...driver.Device) []Device {
 		info := d.Info()
 		out[i] = Device{
 			UUID:      info.UUID,
-			Name:      backends.Name(d),
+			Name:      platform.Name(d),
 			Host:      info.Kind == driver.CPU,
 			Unified:   info.Kind != driver.CPU && info.Unified,
 			Exclusive: info.Exclusive,

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/system/proc"
 )
@@ -31,10 +31,10 @@ type Monitor struct {
 
 // New returns a monitor of a machine. If a GPU driver is installed but broken,
 // the monitor shows what it can, and broken says why.
-func New(machine *backends.Set, l *ledger.Ledger, headroom float64) (m *Monitor, broken error) {
+func New(machine *platform.Set, l *ledger.Ledger, headroom float64) (m *Monitor, broken error) {
 	m = &Monitor{ledger: l, headroom: headroom, users: map[int]string{}}
-	gpus, err := backends.ForJobs(machine)
-	cards := backends.Cards(machine)
+	gpus, err := platform.ForJobs(machine)
+	cards := platform.Cards(machine)
 	if err != nil && !errors.Is(err, driver.ErrAbsent) {
 		broken = err
 		gpus = cards
@@ -43,7 +43,7 @@ func New(machine *backends.Set, l *ledger.Ledger, headroom float64) (m *Monitor,
 	hidden := slices.DeleteFunc(slices.Clone(cards), func(card driver.Device) bool {
 		return slices.ContainsFunc(gpus, func(d driver.Device) bool { return d.Info().UUID == card.Info().UUID })
 	})
-	m.devices = slices.Concat(gpus, hidden, []driver.Device{backends.Host()})
+	m.devices = slices.Concat(gpus, hidden, []driver.Device{platform.Host()})
 	m.shown = len(gpus)
 	return m, broken
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/cockroachdb/datadriven"
 	"github.com/prometheus/client_golang/prometheus/testutil/promlint"
 
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/text"
 	"github.com/berth/berth/internal/text/size"
@@ -105,7 +105,7 @@ func TestListenAddress(t *testing.T) {
 
 func TestServe(t *testing.T) {
 	dir := t.TempDir()
-	m, _ := New(backends.Of(), ledger.New(dir, nil), 0)
+	m, _ := New(platform.Of(), ledger.New(dir, nil), 0)
 	ctx, stop := context.WithCancel(t.Context())
 	urls, done := make(chan string, 1), make(chan error, 1)
 	go func() { done <- m.Serve(ctx, "0", func(url string) { urls <- url }); close(urls) }()

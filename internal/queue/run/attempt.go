@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/advice"
 	"github.com/berth/berth/internal/queue/child"
 	"github.com/berth/berth/internal/queue/childenv"
@@ -77,7 +77,7 @@ func (a *attempt) run() (result, error) {
 	around := watch.NewSurroundings(lease, a.machine, a.warn)
 
 	var r result
-	r.Devices = backends.Names(devices)
+	r.Devices = platform.Names(devices)
 	// Said first, so that it comes before the command's own output.
 	a.say(startMessage(devices, a.grant.waited))
 	r.Started = time.Now()
@@ -267,7 +267,7 @@ func (a *attempt) conclude(r result, e *advice.Evidence, w *watch.Watch) result 
 }
 
 func startMessage(devices []driver.Device, waited time.Duration) string {
-	message := "started on " + backends.NameList(devices)
+	message := "started on " + platform.NameList(devices)
 	if waited > 0 {
 		message += " after " + text.Duration(waited)
 	}

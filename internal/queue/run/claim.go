@@ -17,7 +17,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/child"
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/queue/torchenv"
@@ -54,7 +54,7 @@ type ClaimOutput struct {
 // Claim waits for room for the process pid, holds it until a signal comes or the process
 // and its descendants have ended, and returns the exit status.
 func Claim(o *Options, pid int, out ClaimOutput) (status int, err error) {
-	h := &holder{runner: &runner{Options: o, Output: out.Output, machine: backends.Real()}, pid: pid}
+	h := &holder{runner: &runner{Options: o, Output: out.Output, machine: platform.Real()}, pid: pid}
 	if err := h.run(out.Granted); err != nil {
 		status, _ = statusOf(err)
 		return status, err
@@ -207,7 +207,7 @@ func (h *holder) describe(g grant) Granted {
 	out := Granted{ID: g.lease.ID(), Bytes: h.claim.bytes}
 	for _, given := range g.lease.Devices() {
 		i := slices.IndexFunc(g.devices, func(d driver.Device) bool { return d.Info().UUID == given.UUID })
-		out.Devices = append(out.Devices, backends.Name(g.devices[i]))
+		out.Devices = append(out.Devices, platform.Name(g.devices[i]))
 		out.UUIDs = append(out.UUIDs, given.UUID)
 		out.Simulated = out.Simulated || g.devices[i].Info().Simulated
 	}
@@ -300,7 +300,7 @@ func (h *holder) lookForStrays() {
 	if h.warnedStray {
 		return
 	}
-	for _, stray := range h.lease.Strays(ledger.Devices(backends.Cards(h.machine)...)) {
+	for _, stray := range h.lease.Strays(ledger.Devices(platform.Cards(h.machine)...)) {
 		if stray.Used > torchenv.ContextBytes {
 			h.warnedStray = true
 			h.warn(fmt.Sprintf("warning: process %d uses %s on %s, but claim %s is for %s; "+

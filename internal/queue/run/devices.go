@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/childenv"
 	"github.com/berth/berth/internal/system/allotment"
 	"github.com/berth/berth/internal/text"
@@ -22,11 +22,11 @@ type choice struct {
 func (c choice) kind() driver.Kind { return c.devices[0].Info().Kind }
 
 // choose works out the devices that the options allow a process of the job j.
-func choose(machine *backends.Set, j *allotment.Job, o *Options) (choice, error) {
-	var named backends.Selection
+func choose(machine *platform.Set, j *allotment.Job, o *Options) (choice, error) {
+	var named platform.Selection
 	if o.Devices != nil {
 		var err error
-		named, err = backends.Parse(*o.Devices)
+		named, err = platform.Parse(*o.Devices)
 		if err != nil {
 			return choice{}, fmt.Errorf("--devices: %w", err)
 		}
@@ -35,7 +35,7 @@ func choose(machine *backends.Set, j *allotment.Job, o *Options) (choice, error)
 		return chooseHost(named, o)
 	}
 
-	gpus, err := backends.ForJobs(backends.InJob(machine, j))
+	gpus, err := platform.ForJobs(platform.InJob(machine, j))
 	switch {
 	case err == nil:
 		return chooseGPUs(gpus, named, j, o)
@@ -46,7 +46,7 @@ func choose(machine *backends.Set, j *allotment.Job, o *Options) (choice, error)
 	case named.HasGPU():
 		return choice{}, fmt.Errorf("--devices names %q, but there is no GPU: %w", text.Truncate(*o.Devices, 60), err)
 	}
-	return choice{devices: []driver.Device{backends.Host()}, noGPU: err}, nil
+	return choice{devices: []driver.Device{platform.Host()}, noGPU: err}, nil
 }
 
 func brokenDriver(cause error) error {
@@ -54,33 +54,33 @@ func brokenDriver(cause error) error {
 		cause)
 }
 
-func chooseHost(named backends.Selection, o *Options) (choice, error) {
+func chooseHost(named platform.Selection, o *Options) (choice, error) {
 	switch {
 	case named.HasGPU():
 		return choice{}, errors.New("--devices mixes cpu with other devices; a job queues either for host memory or for GPUs")
 	case o.GPUs != nil:
 		return choice{}, errors.New("--gpus asks for GPUs, but --devices is cpu; drop one of them")
 	}
-	devices, err := named.From([]driver.Device{backends.Host()})
+	devices, err := named.From([]driver.Device{platform.Host()})
 	if err != nil {
 		return choice{}, fmt.Errorf("--devices: %w", err)
 	}
 	return choice{devices: devices}, nil
 }
 
-func chooseGPUs(gpus []driver.Device, named backends.Selection, j *allotment.Job, o *Options) (choice, error) {
+func chooseGPUs(gpus []driver.Device, named platform.Selection, j *allotment.Job, o *Options) (choice, error) {
 	c := choice{devices: gpus, listed: named.Ordered()}
 	if named.HasGPU() {
 		var err error
 		c.devices, err = named.From(gpus)
 		if err != nil {
-			return choice{}, fmt.Errorf("--devices: %w%s", err, backends.ViewNote(j.Env.Lookup))
+			return choice{}, fmt.Errorf("--devices: %w%s", err, platform.ViewNote(j.Env.Lookup))
 		}
 	}
 	count := o.count()
 	if count > len(c.devices) {
 		return choice{}, fmt.Errorf("--gpus asks for %d, which can never fit: the choice is only %s",
-			count, backends.NameList(c.devices))
+			count, platform.NameList(c.devices))
 	}
 	if count > 1 {
 		c.devices = slices.DeleteFunc(c.devices, func(d driver.Device) bool { return d.Info().Alone })

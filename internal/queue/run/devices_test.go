@@ -4,14 +4,14 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/driver/virtual"
 	"github.com/berth/berth/internal/system/allotment"
 	"github.com/berth/berth/internal/text/size"
 )
 
 func chooseAmongThree(list string) (choice, error) {
-	machine := backends.Of(virtual.New(0, size.GiB), virtual.New(1, size.GiB), virtual.New(2, size.GiB))
+	machine := platform.Of(virtual.New(0, size.GiB), virtual.New(1, size.GiB), virtual.New(2, size.GiB))
 	return choose(machine, &allotment.Job{}, &Options{Devices: &list})
 }
 
@@ -27,7 +27,7 @@ func TestDeviceLists(t *testing.T) {
 		"cuda:": "", "mps": "", "GPU-": "", "1.0": "", "+1": "", ",": "", "cpu,cpu": "",
 	} {
 		c, err := chooseAmongThree(list)
-		if got := backends.NameList(c.devices); got != want || (err == nil) != (want != "") {
+		if got := platform.NameList(c.devices); got != want || (err == nil) != (want != "") {
 			t.Errorf("--devices %q gives %q, %v; want %q", list, got, err, want)
 		}
 	}

@@ -23,7 +23,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/detach"
 	"github.com/berth/berth/internal/queue/jobs"
 	"github.com/berth/berth/internal/queue/ledger"
@@ -38,7 +38,7 @@ const tick = time.Second
 type dispatcher struct {
 	store   jobs.Store
 	place   jobs.Place
-	machine *backends.Set
+	machine *platform.Set
 	queue   *ledger.Queue
 	beacon  *jobs.Beacon
 	began   time.Time
@@ -68,7 +68,7 @@ type groupLimit struct {
 func Dispatch(storeDir, ledgerDir string) error {
 	runtime.GOMAXPROCS(helperThreads)
 	d := &dispatcher{
-		store: jobs.StoreAt(storeDir), place: jobs.Here(ledgerDir), machine: backends.Real(), began: time.Now(),
+		store: jobs.StoreAt(storeDir), place: jobs.Here(ledgerDir), machine: platform.Real(), began: time.Now(),
 		inLine: map[string]*waiter{}, starter: newStarter(), bell: make(chan struct{}, 1),
 	}
 	d.listen()

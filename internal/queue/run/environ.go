@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/childenv"
 	"github.com/berth/berth/internal/queue/cudalimit"
 	"github.com/berth/berth/internal/queue/torchenv"
@@ -38,7 +38,7 @@ func (r *runner) environ(devices []driver.Device, total int64, more ...string) [
 	job.Env = cudalimit.Without(job.Env) // an enclosing job's limit is for that job's claim
 	return childenv.Environ(&job, slices.Concat(
 		childenv.Vars(r.allotted, r.Args, gpus),
-		backends.Visibility(r.machine, devices, r.Indices),
+		platform.Visibility(r.machine, devices, r.Indices),
 		r.torchSettings(capBase(devices, total)),
 		more,
 	))

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 )
 
 // recheckAfter spares the shortest commands, which end before a driver could answer.
@@ -24,7 +24,7 @@ func recheckDriver(devices []driver.Device, onBroken func(error)) (finish func()
 	ctx, cancel := context.WithCancel(context.Background())
 	verdict := make(chan error, 1)
 	timer := time.AfterFunc(recheckAfter, func() {
-		err := backends.Recheck(ctx, devices, started)
+		err := platform.Recheck(ctx, devices, started)
 		if err != nil {
 			err = brokenDriver(err)
 			onBroken(err)

@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/detach"
 	"github.com/berth/berth/internal/queue/jobs"
 	"github.com/berth/berth/internal/queue/ledger"
@@ -49,7 +49,7 @@ func (req *request) setChoice(c choice) {
 		return
 	}
 	for _, d := range c.devices {
-		req.Candidates = append(req.Candidates, candidate{d.Info().UUID, backends.Name(d)})
+		req.Candidates = append(req.Candidates, candidate{d.Info().UUID, platform.Name(d)})
 	}
 }
 
@@ -75,11 +75,11 @@ func decodeRequest(j *jobs.Job) (*request, error) {
 }
 
 // devices finds the candidates among the machine's GPUs, whether or not this process may use them.
-func (req *request) devices(machine *backends.Set) ([]ledger.Device, error) {
+func (req *request) devices(machine *platform.Set) ([]ledger.Device, error) {
 	if req.OnHost {
-		return ledger.Devices(backends.Host()), nil
+		return ledger.Devices(platform.Host()), nil
 	}
-	cards := backends.Cards(machine)
+	cards := platform.Cards(machine)
 	var found []ledger.Device
 	for _, want := range req.Candidates {
 		i := slices.IndexFunc(cards, func(d driver.Device) bool { return d.Info().UUID == want.UUID })
@@ -113,7 +113,7 @@ func (req *request) forLedger(devices []ledger.Device, c claim) ledger.Request {
 	}
 	if req.RAM != nil && !req.OnHost {
 		ask.HostBytes = *req.RAM
-		ask.HostDevice = ledger.Devices(backends.Host())[0]
+		ask.HostDevice = ledger.Devices(platform.Host())[0]
 	}
 	switch {
 	case req.Disperse:

@@ -14,7 +14,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/jobs"
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/system/allotment"
@@ -304,7 +304,7 @@ func (req *request) canStay(from jobs.Place) bool {
 	case from.OnThisMachine() && from.Scope == here().Scope && req.OnHost:
 		return true
 	}
-	devices, _ := req.devices(backends.Real())
+	devices, _ := req.devices(platform.Real())
 	return !req.OnHost && len(devices) == len(req.Candidates)
 }
 
@@ -324,7 +324,7 @@ func moved(env jobs.Environment) jobs.Environment {
 
 // chooseAnew chooses the job's devices among those that this process may use.
 func (req *request) chooseAnew() error {
-	r := &runner{Options: &req.Options, Output: Output{Stderr: io.Discard}, machine: backends.Real()}
+	r := &runner{Options: &req.Options, Output: Output{Stderr: io.Discard}, machine: platform.Real()}
 	r.allotted = allotment.Read(allotment.Host(os.Environ()))
 	r.claim = claim{bytes: r.mem()}
 	req.Parent = ""
@@ -344,7 +344,7 @@ func (req *request) chooseAnew() error {
 
 // checkFit refuses a claim that could never be met.
 func (req *request) checkFit(place jobs.Place) error {
-	devices, err := req.devices(backends.Real())
+	devices, err := req.devices(platform.Real())
 	if err != nil {
 		return nil // the driver may be found only in the job's own environment
 	}

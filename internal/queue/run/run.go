@@ -49,7 +49,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/child"
 	"github.com/berth/berth/internal/queue/childenv"
 	"github.com/berth/berth/internal/queue/detach"
@@ -82,7 +82,7 @@ type runner struct {
 	command  child.Command
 	claim    claim // what the present attempt asks for
 	allotted *allotment.Job
-	machine  *backends.Set
+	machine  *platform.Set
 	relay    *child.Relay
 	record   *recorder   // nil until the job has an id
 	tap      *detach.Tap // for the next attempt; mostly nil
@@ -98,7 +98,7 @@ type exit struct {
 // It may instead replace this process, or end it by the signal that ended the job.
 func Main(o *Options, out Output) int {
 	allotment.ShowGPUsAgain()
-	r := &runner{Options: o, Output: out, machine: backends.Real()}
+	r := &runner{Options: o, Output: out, machine: platform.Real()}
 	end, err := r.run()
 	if err != nil {
 		end.status, end.signal = statusOf(err)

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/childenv"
 	"github.com/berth/berth/internal/queue/detach"
 	"github.com/berth/berth/internal/queue/jobs"
@@ -148,7 +148,7 @@ func (s *submitter) makeRequest() (err error) {
 
 // namesGPUs reports whether --devices does, by numbers that count within the present view.
 func (o *Options) namesGPUs() bool {
-	named, err := backends.Parse(valueOf(o.Devices))
+	named, err := platform.Parse(valueOf(o.Devices))
 	return err == nil && named.HasGPU()
 }
 

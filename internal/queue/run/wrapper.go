@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/child"
 	"github.com/berth/berth/internal/queue/detach"
 	"github.com/berth/berth/internal/queue/jobs"
@@ -94,7 +94,7 @@ func (w *wrapper) prepare(store jobs.Store) error {
 		return err
 	}
 	w.asked.Args = j.Args
-	w.runner = &runner{Options: &w.asked.Options, Output: Output{Stderr: os.Stderr, Quiet: w.asked.Quiet}, machine: backends.Real()}
+	w.runner = &runner{Options: &w.asked.Options, Output: Output{Stderr: os.Stderr, Quiet: w.asked.Quiet}, machine: platform.Real()}
 	w.record = &recorder{store: store, view: view, job: j, say: w.say}
 
 	if env, err := store.Environment(j.Environment); err == nil {
@@ -124,7 +124,7 @@ func (w *wrapper) rehearse() {
 // chooseAgain finds the job's devices as its own environment shows them.
 func (w *wrapper) chooseAgain() (choice, error) {
 	if w.asked.OnHost {
-		return choice{devices: []driver.Device{backends.Host()}}, nil
+		return choice{devices: []driver.Device{platform.Host()}}, nil
 	}
 	c, err := choose(w.machine, w.allotted, w.Options)
 	if err == nil && c.noGPU != nil {
@@ -142,7 +142,7 @@ func (w *wrapper) adopt(file *os.File) (g grant, err error) {
 	g.choice = w.choice
 	devices := w.choice.devices
 	if !w.asked.OnHost {
-		devices = append([]driver.Device{backends.Host()}, devices...) // for --ram
+		devices = append([]driver.Device{platform.Host()}, devices...) // for --ram
 	}
 	g.lease, err = ledger.New(j.Place.Ledger, w.warn).Adopt(file, ledger.Devices(devices...))
 	if err != nil {

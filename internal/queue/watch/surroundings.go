@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/queue/ledger"
 	"github.com/berth/berth/internal/system/cgroup"
 	"github.com/berth/berth/internal/system/proc"
@@ -28,7 +28,7 @@ const (
 // Surroundings is what a wrapper has seen round its job.
 type Surroundings struct {
 	lease   *ledger.Lease
-	machine *backends.Set
+	machine *platform.Set
 	group   *cgroup.Group
 	warn    func(string)
 
@@ -41,7 +41,7 @@ type Surroundings struct {
 }
 
 // NewSurroundings must be called before the command starts.
-func NewSurroundings(lease *ledger.Lease, machine *backends.Set, warn func(string)) *Surroundings {
+func NewSurroundings(lease *ledger.Lease, machine *platform.Set, warn func(string)) *Surroundings {
 	group := cgroup.Self()
 	return &Surroundings{lease: lease, machine: machine, group: group, warn: warn, seen: map[string]bool{}, kills: group.OOMKills()}
 }
@@ -70,7 +70,7 @@ func (s *Surroundings) Run(stop <-chan struct{}) {
 
 func (s *Surroundings) otherGPUs() []ledger.Device {
 	given := s.lease.Devices()
-	others := slices.DeleteFunc(backends.Cards(s.machine), func(card driver.Device) bool {
+	others := slices.DeleteFunc(platform.Cards(s.machine), func(card driver.Device) bool {
 		return slices.ContainsFunc(given, func(d ledger.Device) bool { return d.UUID == card.Info().UUID })
 	})
 	return ledger.Devices(others...)

@@ -16,7 +16,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/internal/driver"
-	"github.com/berth/berth/internal/driver/backends"
+	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/memory/alloc"
 	"github.com/berth/berth/internal/memory/trace"
 )
@@ -34,7 +34,7 @@ func main() {
 	if len(os.Args) < 4 {
 		log.Fatal("usage: replay DEVICE MOST_LIVE TRACE...")
 	}
-	devices, err := backends.Pick(backends.Real(), os.Args[1])
+	devices, err := platform.Pick(platform.Real(), os.Args[1])
 	if err != nil {
 		log.Fatal(err)
 	}

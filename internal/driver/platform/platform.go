@@ -1,4 +1,4 @@
-// Package backends is the one place that knows which drivers exist, what a device is
+// Package platform is the one place that knows which drivers exist, what a device is
 // called, how users type one, and which GPUs a process may use.
 //
 // The GPUs of a machine form three nested lists:
@@ -10,7 +10,7 @@
 // A card is left out of the last two if the environment hides it from the driver, if
 // the scheduler did not give it to the job, or if its compute mode admits nobody. Each
 // driver is asked once, when it is first needed, and no function here opens a device.
-package backends
+package platform
 
 import (
 	"errors"

@@ -1,6 +1,6 @@
 //go:build !berth_static
 
-package backends
+package platform
 
 import (
 	"context"

@@ -1,4 +1,4 @@
-package backends
+package platform
 
 import "github.com/berth/berth/internal/driver"
 
