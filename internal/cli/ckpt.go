@@ -125,7 +125,8 @@ func oneFolder(_ *cobra.Command, args []string) error {
 
 func ckptFlags(cmd *cobra.Command) *ckpt.Options {
 	var o ckpt.Options
-	cmd.Flags().StringArrayVar(&o.Patterns, "pattern", nil, "count only files and folders whose name matches `GLOB`; may be repeated")
+	cmd.Flags().StringArrayVar(&o.Patterns, "pattern", nil,
+		"count only files and folders whose name matches `GLOB`; may be repeated")
 	cmd.Flags().BoolVar(&o.Verify, "verify", false, "also compare the data with its checksums, which reads all of it")
 	cmd.Flags().Var((*orderValue)(&o.By), "by", "what newest means: the time of writing, or the step in the name")
 	// This fails only for a flag that does not exist.

@@ -210,7 +210,7 @@ func (a *app) adviseOnLeftBehind(list []*jobs.Job) {
 			return
 		}
 		if i := slices.IndexFunc(left, func(j *jobs.Job) bool { return !run.IsWithinReach(j) }); i >= 0 {
-			effect += fmt.Sprintf(" (those of %s, there or by id)", left[i].Place.Host)
+			effect += fmt.Sprintf(" (those of %s, there or by id)", left[i].Site.Host)
 		}
 		a.notef("%s %s; 'berth %s %s' %s", text.Count(len(left), "job"), state, command, allFlag, effect)
 	}

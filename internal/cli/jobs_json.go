@@ -46,7 +46,7 @@ func listedOf(store jobs.Store, j *jobs.Job) listedJSON {
 		ClaimBytes: nullIfZero(claimOf(j)),
 		PeakBytes:  nullIfZero(latest.Peak),
 		Devices:    neverNull(latest.Devices),
-		Host:       cmp.Or(latest.Host, j.Place.Host),
+		Host:       cmp.Or(latest.Host, j.Site.Host),
 		Submitted:  j.Submitted,
 		Started:    nullIfZero(latest.Started),
 		Ended:      nullIfZero(j.Ended()),

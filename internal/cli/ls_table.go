@@ -192,9 +192,9 @@ func (l *jobTable) String(width int, bold bool) string {
 // whereText gives a job's devices, and its machine if that is not this one.
 func whereText(j *jobs.Job) string {
 	devices := strings.Join(j.Latest().Devices, ",")
-	isElsewhere := !j.Place.OnThisMachine() || (!j.State.Over() && j.Place.OnThisKernel() && !j.Place.IsHere() && !j.IsVersion1())
+	isElsewhere := !j.Site.OnThisMachine() || (!j.State.Over() && j.Site.OnThisKernel() && !j.Site.IsHere() && !j.IsVersion1())
 	if isElsewhere {
-		return strings.TrimSpace(j.Place.String() + " " + devices)
+		return strings.TrimSpace(j.Site.String() + " " + devices)
 	}
 	return cmp.Or(devices, "-")
 }

@@ -91,7 +91,7 @@ func (a *app) printShown(store *run.Jobs, j *jobs.Job, attempts []jobs.Attempt) 
 	add("asks for", run.FlagsOf(j))
 	add("after", someOf(j.After))
 	add("after any", someOf(j.AfterAny))
-	add("host", j.Place.String())
+	add("host", j.Site.String())
 	add("submitted", j.Submitted.Local().Format(time.DateTime))
 	if !j.Attached {
 		add("log", store.Store().LogPath(j))

@@ -72,7 +72,7 @@ type Revision struct {
 	Status int   // of a job that is over, or NoStatus
 	Cause  Cause // why it is over or held
 
-	Place       Place
+	Site        Site
 	Request     string  // what it asks of the ledger, in a form that is the caller's
 	Environment string  // the key of its stored environment, or ""
 	Attached    bool    // its wrapper is the user's own berth run, and it has no log

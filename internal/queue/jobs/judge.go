@@ -6,7 +6,7 @@ package jobs
 //	stored    and                                                is shown as
 //	running   its wrapper and its command are gone               lost
 //	waiting   it is attached, and its wrapper is gone            lost, or held after a restart
-//	waiting   it is in another place, which has no dispatcher    held
+//	waiting   it is in another site, which has no dispatcher    held
 //	waiting   a job that it comes after has not ended            blocked
 
 import (
@@ -26,21 +26,21 @@ func (v *View) Refresh() error {
 	if err := v.FindLost(); err != nil {
 		return err
 	}
-	served := map[Place]bool{}
+	served := map[Site]bool{}
 	blocked := map[*Submission]bool{}
 	for _, j := range v.unfinished {
 		if j.stored != Waiting || j.IsVersion1() || (j.Attached && !j.State.Queued()) {
 			continue
 		}
-		if _, known := served[j.Place]; !known {
-			served[j.Place] = j.Place.IsHere() || v.store.Dispatcher(j.Place).IsAlive()
+		if _, known := served[j.Site]; !known {
+			served[j.Site] = j.Site.IsHere() || v.store.Dispatcher(j.Site).IsAlive()
 		}
 		if _, known := blocked[j.Submission]; !known {
 			pending, failed := v.Dependencies(j.Submission)
 			blocked[j.Submission] = pending != "" || failed != ""
 		}
 		switch {
-		case !j.Attached && !served[j.Place]:
+		case !j.Attached && !served[j.Site]:
 			j.State = Held
 			j.Cause = j.causeOfLoss()
 		case blocked[j.Submission]:
@@ -101,7 +101,7 @@ func (v *View) markLost(j *Job) {
 }
 
 func (j *Job) causeOfLoss() Cause {
-	if j.Place.wasRestarted() {
+	if j.Site.wasRestarted() {
 		return CauseReboot
 	}
 	return ""
@@ -110,9 +110,9 @@ func (j *Job) causeOfLoss() Cause {
 // isAlive reports whether a job's wrapper, or else its command, still runs.
 func (v *View) isAlive(j *Job, leases leaseFinder) bool {
 	switch {
-	case j.Place.wasRestarted():
+	case j.Site.wasRestarted():
 		return false
-	case !j.Place.OnThisKernel():
+	case !j.Site.OnThisKernel():
 		return time.Since(j.At) < staleAfter || v.store.wrapperPresence(j).IsAlive()
 	}
 	if _, found := proc.Find(j.Wrapper); found {
@@ -139,10 +139,10 @@ func (v *View) Command(j *Job) proc.ID {
 type leaseFinder map[string][]ledger.Job
 
 func (f leaseFinder) holds(j *Job) bool {
-	if _, read := f[j.Place.Ledger]; !read {
-		f[j.Place.Ledger], _ = ledger.New(j.Place.Ledger, nil).Jobs() // one that cannot be read holds nothing
+	if _, read := f[j.Site.Ledger]; !read {
+		f[j.Site.Ledger], _ = ledger.New(j.Site.Ledger, nil).Jobs() // one that cannot be read holds nothing
 	}
-	return slices.ContainsFunc(f[j.Place.Ledger], func(lease ledger.Job) bool {
+	return slices.ContainsFunc(f[j.Site.Ledger], func(lease ledger.Job) bool {
 		return lease.ID == j.ID && lease.State == ledger.Running && lease.UID == os.Geteuid()
 	})
 }

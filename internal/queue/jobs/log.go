@@ -23,10 +23,10 @@ func (s Store) OpenLog(j *Job) (*os.File, error) {
 	return createPrivate(s.LogPath(j), os.O_WRONLY|os.O_APPEND)
 }
 
-// ClaimAttempt makes sure that no other process runs the job's present attempt, and returns
+// LockAttempt makes sure that no other process runs the job's present attempt, and returns
 // [fs.ErrExist] if one does. The journal settles that among the processes of one machine.
 // Two machines write different files, and making a file is what NFS lets only one of them do.
-func (s Store) ClaimAttempt(j *Job) error {
+func (s Store) LockAttempt(j *Job) error {
 	file, err := createPrivate(s.attemptPath(j.ID, j.Attempts), os.O_WRONLY|os.O_EXCL)
 	if err != nil {
 		return err

@@ -28,7 +28,7 @@ const (
 	presenceSize = 256
 )
 
-// ErrPresent is the error of a dispatcher whose place already has one.
+// ErrPresent is the error of a dispatcher whose site already has one.
 var ErrPresent = errors.New("another process is already there")
 
 // A Presence is what a wrapper or a dispatcher says of itself.
@@ -38,15 +38,15 @@ type Presence struct {
 	Child   proc.ID   `json:"child,omitzero"`  // a wrapper's command
 	Looked  time.Time `json:"looked,omitzero"` // a dispatcher has dealt with all that was stored before this
 
-	place  Place
+	site   Site
 	seen   time.Time // its last heartbeat; zero if it has left
 	locked bool
 }
 
 // IsAlive reports whether the process still runs.
 func (p Presence) IsAlive() bool {
-	if !p.place.OnThisKernel() {
-		return !p.place.wasRestarted() && time.Since(p.seen) < staleAfter
+	if !p.site.OnThisKernel() {
+		return !p.site.wasRestarted() && time.Since(p.seen) < staleAfter
 	}
 	_, found := proc.Find(p.Process) // for file systems that have no locks
 	return p.locked || found
@@ -55,7 +55,7 @@ func (p Presence) IsAlive() bool {
 // HasLeft reports whether the process ended in good order, or never was.
 func (p Presence) HasLeft() bool { return p.seen.IsZero() }
 
-func (s Store) dispatcherPath(p Place) string {
+func (s Store) dispatcherPath(p Site) string {
 	return s.path(presenceFolder, digest(p.Host, p.Boot, p.Scope, p.Ledger))
 }
 
@@ -63,15 +63,15 @@ func (s Store) wrapperPath(id string, wrapper proc.ID) string {
 	return s.path(presenceFolder, fmt.Sprintf("%s.%d", id, wrapper.PID))
 }
 
-// Dispatcher returns the presence of a place's dispatcher, which must not be the caller.
-func (s Store) Dispatcher(p Place) Presence { return readPresence(s.dispatcherPath(p), p) }
+// Dispatcher returns the presence of a site's dispatcher, which must not be the caller.
+func (s Store) Dispatcher(p Site) Presence { return readPresence(s.dispatcherPath(p), p) }
 
 func (s Store) wrapperPresence(j *Job) Presence {
-	return readPresence(s.wrapperPath(j.ID, j.Wrapper), j.Place)
+	return readPresence(s.wrapperPath(j.ID, j.Wrapper), j.Site)
 }
 
-func readPresence(path string, place Place) Presence {
-	p := Presence{place: place}
+func readPresence(path string, site Site) Presence {
+	p := Presence{site: site}
 	file, err := os.Open(path)
 	if err != nil {
 		return p
@@ -93,8 +93,8 @@ type Beacon struct {
 	stop     func()
 }
 
-// AnnounceDispatcher makes this process the dispatcher of a place, or returns [ErrPresent].
-func (s Store) AnnounceDispatcher(p Place) (*Beacon, error) {
+// AnnounceDispatcher makes this process the dispatcher of a site, or returns [ErrPresent].
+func (s Store) AnnounceDispatcher(p Site) (*Beacon, error) {
 	if other := s.Dispatcher(p); other.IsAlive() && other.Process != proc.Self() {
 		return nil, ErrPresent
 	}

@@ -5,13 +5,23 @@
 //	journal/DAY/BOOT   the jobs submitted on one day, as one running kernel has changed them
 //	env/KEY            the environment of jobs that may still run
 //	logs/ID.log        a detached job's output
+//	logs/ID.N          the lock that lets attempt N run only once
 //	alive/NAME         the presence of a wrapper or a dispatcher
 //	history/KEY        the latest runs of one command
 //	jobs/ID/           a job in version 1 of the format
 //
 // The journal is the only truth about jobs. A [View] reads it, and changes it without a
-// lock (journal.go, view.go). That a job is blocked or lost, or held because its machine
-// has restarted, is never stored, but worked out by whoever looks (judge.go).
+// lock. That a job is blocked or lost, or held because its machine has restarted, is never
+// stored, but worked out by whoever looks.
+//
+// The files of this package:
+//
+//	job, outcome, site            a job, how an attempt ended, and where it runs
+//	encoding, journal, version1   the stored format, its files, and the first release's
+//	view, lean                    the journal folded into jobs; the dispatcher's small view
+//	presence, judge               which processes live, and the states that follow from that
+//	environment, log, history     the other folders; log also has the attempts' locks
+//	prune                         deleting what has expired
 package jobs
 
 import (

@@ -25,7 +25,7 @@ func check(t *testing.T, err error) {
 }
 
 func waiting() Revision {
-	return Revision{State: Waiting, Status: NoStatus, Place: Here("/no/ledger"), Request: "{}"}
+	return Revision{State: Waiting, Status: NoStatus, Site: Here("/no/ledger"), Request: "{}"}
 }
 
 // submit stores n jobs, and returns their ids.
@@ -81,7 +81,7 @@ func fullJob(arg string) *Job {
 			day: "d", firstRequest: "first",
 		},
 		Revision: Revision{
-			At: at, State: Failed, Status: 3, Cause: CauseExit, Place: Place{"h", "m", "b", "s", "l"}, Request: "second" + arg,
+			At: at, State: Failed, Status: 3, Cause: CauseExit, Site: Site{"h", "m", "b", "s", "l"}, Request: "second" + arg,
 			Environment: "e", Attached: true, Wrapper: proc.ID{PID: 1, Start: 2, NS: 3}, Cancelling: true, Arrived: 4, Claim: 5,
 			Raised: true, Retried: 6, Attempts: 7,
 			Last: Attempt{"h2", Outcome{
@@ -119,7 +119,7 @@ func TestVersion1(t *testing.T) {
 	v := testenv.Must(s.Load())
 	for id, want := range map[string]string{"endedjob": "failed 3 exit", "lostjob2": "lost -1 "} {
 		j := v.Job(id)
-		if got := fmt.Sprint(j.State, " ", j.Status, " ", j.Cause); got != want || j.Name != "train" || j.Place.Host != "gpubox" ||
+		if got := fmt.Sprint(j.State, " ", j.Status, " ", j.Cause); got != want || j.Name != "train" || j.Site.Host != "gpubox" ||
 			v.Command(j).PID != 5774 || j.Last.Devices[0] != "cpu" || j.Last.Started.Sub(j.Submitted) != 2062536 {
 			t.Errorf("%s was read as %+v", id, j)
 		}
@@ -210,7 +210,7 @@ func TestAnotherMachinesRevisionsMayComeFirst(t *testing.T) {
 		t.Errorf("the job is %s", got)
 	}
 	j.Attempts = 1
-	if first, second := s.ClaimAttempt(j), s.ClaimAttempt(j); first != nil || !os.IsExist(second) {
+	if first, second := s.LockAttempt(j), s.LockAttempt(j); first != nil || !os.IsExist(second) {
 		t.Errorf("claiming an attempt twice gave %v and %v", first, second)
 	}
 }
@@ -242,7 +242,7 @@ func TestJudging(t *testing.T) {
 	dead := proc.ID{PID: 1 << 22, Start: 1, NS: proc.Self().NS}
 	for _, c := range []struct {
 		state    State
-		place    Place
+		site     Site
 		wrapper  proc.ID
 		attached bool
 		beat     time.Duration // the age of the dispatcher's heartbeat, or 0 for none
@@ -262,10 +262,10 @@ func TestJudging(t *testing.T) {
 		{Waiting, container, proc.ID{}, false, time.Second, "held"}, // on one kernel only the lock counts
 	} {
 		s := StoreAt(t.TempDir())
-		id := submit(t, s, 1, Submission{}, Revision{State: c.state, Place: c.place, Wrapper: c.wrapper, Attached: c.attached})[0]
+		id := submit(t, s, 1, Submission{}, Revision{State: c.state, Site: c.site, Wrapper: c.wrapper, Attached: c.attached})[0]
 		if c.beat > 0 {
-			check(t, testenv.Must(createPrivate(s.dispatcherPath(c.place), os.O_WRONLY)).Close())
-			check(t, os.Chtimes(s.dispatcherPath(c.place), time.Time{}, time.Now().Add(-c.beat)))
+			check(t, testenv.Must(createPrivate(s.dispatcherPath(c.site), os.O_WRONLY)).Close())
+			check(t, os.Chtimes(s.dispatcherPath(c.site), time.Time{}, time.Now().Add(-c.beat)))
 		}
 		if got := stateOf(s, id); got != c.want {
 			t.Errorf("%+v is %s", c, got)

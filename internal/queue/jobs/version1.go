@@ -101,9 +101,9 @@ func lastVersion1Record(data []byte) (last version1Record, ok bool) {
 
 func (old version1Record) revision(locked bool) Revision {
 	r := Revision{At: old.written, State: Waiting, Status: NoStatus, Wrapper: old.Supervisor}
-	r.Place = Place{Host: old.Host, Boot: shortBoot(cmp.Or(old.Boot, old.Host))}
+	r.Site = Site{Host: old.Host, Boot: shortBoot(cmp.Or(old.Boot, old.Host))}
 	if old.Boot == "" && old.Host == here().Host {
-		r.Place.Boot = here().Boot
+		r.Site.Boot = here().Boot
 	}
 	if !old.Started.IsZero() {
 		r.State = Running
@@ -121,20 +121,20 @@ func (old version1Record) revision(locked bool) Revision {
 		}
 		r.Last.Status = r.Status
 		r.Last.Cause = r.Cause
-	case r.Place.wasRestarted():
+	case r.Site.wasRestarted():
 		r.State = Lost
 		r.Cause = CauseReboot
-	case !locked && !old.isAlive(r.Place):
+	case !locked && !old.isAlive(r.Site):
 		r.State = Lost
 	}
 	return r
 }
 
 // isAlive is for a job whose lock is not held. Some network file systems have no locks.
-func (old version1Record) isAlive(place Place) bool {
+func (old version1Record) isAlive(site Site) bool {
 	_, supervised := proc.Find(old.Supervisor)
 	_, running := proc.Find(old.Child)
-	return place.OnThisKernel() && (supervised || running)
+	return site.OnThisKernel() && (supervised || running)
 }
 
 func causeOfStatus(status int) Cause {

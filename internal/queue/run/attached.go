@@ -62,7 +62,7 @@ func (a *attached) prepareRecord() (err error) {
 	script := new(sweep.Namer).Script(a.Args)
 	j := &jobs.Job{ID: jobs.NewIDs(1)[0], Name: publicName(a.Name, script), Script: script, Args: a.Args}
 	j.Submission = &jobs.Submission{Dir: dir}
-	j.Revision = jobs.Revision{State: jobs.Waiting, Status: jobs.NoStatus, Place: here(), Attached: true, Wrapper: proc.Self()}
+	j.Revision = jobs.Revision{State: jobs.Waiting, Status: jobs.NoStatus, Site: here(), Attached: true, Wrapper: proc.Self()}
 	a.record = &recorder{job: j, say: a.say}
 	a.record.store, err = jobs.DefaultStore()
 	if err != nil {
@@ -170,7 +170,7 @@ func (a *attached) giveUp(g grant, cause error) {
 func (a *attached) tidyUp() {
 	a.record.close()
 	if a.record.isStored() {
-		wakeAfterEnd(a.record.store, a.record.snapshot().Place, false) // another job may come after this one
+		wakeAfterEnd(a.record.store, a.record.snapshot().Site, false) // another job may come after this one
 		a.record.store.Prune(time.Now())
 	}
 }

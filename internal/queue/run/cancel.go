@@ -97,7 +97,7 @@ func (c *canceller) cancelInStore(stored []*jobs.Job) (cancelled map[*jobs.Job]b
 	changed, err := c.store.Change(stored, func(j *jobs.Job, next *jobs.Revision) bool {
 		hasWrapper := j.State == jobs.Running || (j.Attached && j.State != jobs.Held)
 		switch {
-		case j.State.Over() || (j.State != jobs.Held && !j.Place.OnThisKernel()):
+		case j.State.Over() || (j.State != jobs.Held && !j.Site.OnThisKernel()):
 			return false
 		case hasWrapper:
 			next.Cancelling = true
@@ -111,16 +111,16 @@ func (c *canceller) cancelInStore(stored []*jobs.Job) (cancelled map[*jobs.Job]b
 	if err != nil {
 		c.report("", fmt.Errorf("cannot record the cancellation: %w", err))
 	}
-	places := map[jobs.Place]bool{}
+	sites := map[jobs.Site]bool{}
 	for _, j := range changed {
 		if j.State == jobs.Cancelled {
 			cancelled[j] = true
-			places[j.Place] = true
+			sites[j.Site] = true
 			c.report("cancelled job "+j.ID, nil)
 		}
 	}
-	for place := range places {
-		inform(c.store.Store(), place)
+	for site := range sites {
+		inform(c.store.Store(), site)
 	}
 	return cancelled
 }
@@ -150,10 +150,10 @@ func (c *canceller) aimAtJob(j *jobs.Job) {
 		c.aim(j.ID, child.Target{Others: lease.Others, Lease: j.ID}, true)
 	case j.State.Over():
 		c.report(fmt.Sprintf("job %s has already ended", j.ID), nil)
-	case !j.Place.OnThisKernel():
-		c.report("", fmt.Errorf("job %s is %s on %s; cancel it there", j.ID, j.State, j.Place))
+	case !j.Site.OnThisKernel():
+		c.report("", fmt.Errorf("job %s is %s on %s; cancel it there", j.ID, j.State, j.Site))
 	case j.Wrapper != proc.ID{} && !proc.Visible(j.Wrapper):
-		c.report("", fmt.Errorf("job %s is %s outside this container, on %s; cancel it there", j.ID, j.State, j.Place))
+		c.report("", fmt.Errorf("job %s is %s outside this container, on %s; cancel it there", j.ID, j.State, j.Site))
 	case j.State == jobs.Running || j.Attached || j.IsVersion1():
 		target := child.Target{Owner: j.Wrapper, Child: c.awaitCommand(j), Lease: j.ID}
 		if hasLease {

@@ -1,6 +1,6 @@
 package run
 
-// The dispatcher stands in line for one user's detached jobs in one place, and starts a wrapper
+// The dispatcher stands in line for one user's detached jobs in one site, and starts a wrapper
 // for each lease that it gets. It keeps nothing that is not in the store, so it may be killed at
 // any moment, and it leaves when no job waits. Each turn of its loop does four things:
 //
@@ -37,7 +37,7 @@ const tick = time.Second
 
 type dispatcher struct {
 	store   jobs.Store
-	place   jobs.Place
+	site    jobs.Site
 	machine *platform.Set
 	queue   *ledger.Queue
 	beacon  *jobs.Beacon
@@ -68,7 +68,7 @@ type groupLimit struct {
 func Dispatch(storeDir, ledgerDir string) error {
 	runtime.GOMAXPROCS(helperThreads)
 	d := &dispatcher{
-		store: jobs.StoreAt(storeDir), place: jobs.Here(ledgerDir), machine: platform.Real(), began: time.Now(),
+		store: jobs.StoreAt(storeDir), site: jobs.Here(ledgerDir), machine: platform.Real(), began: time.Now(),
 		inLine: map[string]*waiter{}, starter: newStarter(), bell: make(chan struct{}, 1),
 	}
 	d.listen()
@@ -79,7 +79,7 @@ func Dispatch(storeDir, ledgerDir string) error {
 			return err
 		}
 		var err error
-		d.beacon, err = d.store.AnnounceDispatcher(d.place)
+		d.beacon, err = d.store.AnnounceDispatcher(d.site)
 		if errors.Is(err, jobs.ErrPresent) {
 			return nil
 		}
@@ -156,7 +156,7 @@ func (d *dispatcher) serve() error {
 // stop is for a dispatcher that got SIGTERM. From SLURM that means that the allocation is
 // ending, and nothing more may start in it, whoever starts another dispatcher.
 func (d *dispatcher) stop() error {
-	if !d.place.IsAllocation() {
+	if !d.site.IsAllocation() {
 		return errStopped
 	}
 	for _, l := range d.lanes.byKey {
@@ -212,7 +212,7 @@ func (d *dispatcher) file(j *jobs.Job) {
 		if j.Group != "" {
 			d.running[j.ID] = j.Group
 		}
-	case j.State.Queued() && !j.Attached && j.Place == d.place && !j.IsVersion1():
+	case j.State.Queued() && !j.Attached && j.Site == d.site && !j.IsVersion1():
 		if err := d.lanes.add(j); err != nil {
 			d.fail([]*jobs.Job{j}, err)
 		}

@@ -155,7 +155,7 @@ func (e *execution) noteSettled(peak int64) {
 		return next.State == jobs.Running
 	})
 	if e.MemAuto && e.record.isStored() {
-		ring(e.record.store, e.record.snapshot().Place, signalChanged)
+		ring(e.record.store, e.record.snapshot().Site, signalChanged)
 	}
 }
 

@@ -17,7 +17,7 @@ func (js *Jobs) Why(j *jobs.Job) string {
 	case jobs.Held:
 		return whatBefell(j, "it was put on hold") + fmt.Sprintf("; 'berth release %s' lets it start", j.ID)
 	case jobs.Lost:
-		why := whatBefell(j, "its berth process on "+j.Place.String()+" was killed")
+		why := whatBefell(j, "its berth process on "+j.Site.String()+" was killed")
 		if j.IsVersion1() {
 			return why
 		}
@@ -34,21 +34,21 @@ func (js *Jobs) Why(j *jobs.Job) string {
 func whatBefell(j *jobs.Job, otherwise string) string {
 	switch {
 	case j.Cause == jobs.CauseReboot:
-		return j.Place.Host + " has restarted"
+		return j.Site.Host + " has restarted"
 	case j.Cause == jobs.CauseStranded || j.IsStranded():
-		if j.Place.Scope != "" {
-			return j.Place.Scope + " on " + j.Place.Host + " has ended"
+		if j.Site.Scope != "" {
+			return j.Site.Scope + " on " + j.Site.Host + " has ended"
 		}
-		return j.Place.Host + " does not answer"
+		return j.Site.Host + " does not answer"
 	}
 	return otherwise
 }
 
 func (js *Jobs) whyWaiting(j *jobs.Job) string {
-	if !j.Place.OnThisKernel() {
-		return "it waits on " + j.Place.String()
+	if !j.Site.OnThisKernel() {
+		return "it waits on " + j.Site.String()
 	}
-	live, _ := ledger.New(j.Place.Ledger, nil).Jobs()
+	live, _ := ledger.New(j.Site.Ledger, nil).Jobs()
 	for _, lease := range live {
 		if lease.ID == j.ID && lease.State == ledger.Waiting {
 			return "it is in line; 'berth top' shows its place, and 'berth logs " + j.ID + "' what it waits for"
@@ -62,7 +62,7 @@ func (js *Jobs) whyWaiting(j *jobs.Job) string {
 		if other.State == jobs.Running && other.Group == j.Group {
 			running++
 		}
-		if other.State == jobs.Waiting && other.Place == j.Place && other.Arrived < j.Arrived {
+		if other.State == jobs.Waiting && other.Site == j.Site && other.Arrived < j.Arrived {
 			ahead++
 		}
 	}

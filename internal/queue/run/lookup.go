@@ -43,13 +43,13 @@ func Open(note func(string)) (*Jobs, error) {
 
 func (js *Jobs) revive() {
 	js.revived = time.Now()
-	seen := map[jobs.Place]bool{}
+	seen := map[jobs.Site]bool{}
 	for _, j := range js.Unfinished() {
-		if !j.State.Queued() || j.Attached || j.IsVersion1() || seen[j.Place] {
+		if !j.State.Queued() || j.Attached || j.IsVersion1() || seen[j.Site] {
 			continue
 		}
-		seen[j.Place] = true
-		if !j.Place.IsHere() || js.Store().Dispatcher(j.Place).IsAlive() {
+		seen[j.Site] = true
+		if !j.Site.IsHere() || js.Store().Dispatcher(j.Site).IsAlive() {
 			continue
 		}
 		if _, err := startDispatcherFor(js.Store(), j); err != nil {
@@ -273,12 +273,12 @@ func IsWithinReach(j *jobs.Job) bool {
 	switch {
 	case j.ID == os.Getenv(ledger.EnvLease):
 		return false
-	case j.Place.IsHere():
+	case j.Site.IsHere():
 		return true
 	case j.IsVersion1():
-		return j.Place.OnThisMachine()
+		return j.Site.OnThisMachine()
 	case j.State.Over() || j.State == jobs.Held:
-		return j.Place.OnThisMachine() || j.Place.Scope != ""
+		return j.Site.OnThisMachine() || j.Site.Scope != ""
 	}
 	return false
 }

@@ -156,8 +156,8 @@ func (o *Options) limitTime() error {
 	return err
 }
 
-// here returns the place of this process.
-func here() jobs.Place {
+// here returns the site of this process.
+func here() jobs.Site {
 	dir := ledger.DefaultDir()
 	if absolute, err := filepath.Abs(dir); err == nil {
 		dir = absolute

@@ -31,15 +31,15 @@ func (js *Jobs) Hold(selected []*jobs.Job) ([]*jobs.Job, error) {
 	if err != nil {
 		refused = append(refused, err)
 	}
-	places := map[jobs.Place]bool{}
+	sites := map[jobs.Site]bool{}
 	for _, j := range selected {
-		places[j.Place] = true
+		sites[j.Site] = true
 		if err := whyNotHold(j); err != nil {
 			refused = append(refused, err)
 		}
 	}
-	for place := range places {
-		inform(js.Store(), place)
+	for site := range sites {
+		inform(js.Store(), site)
 	}
 	return held, refused.err()
 }
@@ -52,8 +52,8 @@ func whyNotHold(j *jobs.Job) error {
 		return fmt.Errorf("job %s is %s; only a job that waits can be held", j.ID, j.State)
 	case j.Attached || j.IsVersion1():
 		return fmt.Errorf("job %s waits in a berth run of its own, which cannot be held; cancel it instead", j.ID)
-	case !j.Place.OnThisKernel():
-		return fmt.Errorf("job %s waits on %s; hold it there", j.ID, j.Place)
+	case !j.Site.OnThisKernel():
+		return fmt.Errorf("job %s waits on %s; hold it there", j.ID, j.Site)
 	}
 	return nil
 }
@@ -148,13 +148,13 @@ func (js *Jobs) dependentsOf(retried, also []*jobs.Job) (dependents []*jobs.Job)
 // A past is what decides how a job is queued again. The jobs of a sweep mostly share theirs.
 type past struct {
 	request, environment, dir string
-	place                     jobs.Place
+	site                      jobs.Site
 }
 
 // A future is how they are queued.
 type future struct {
 	request, environment string
-	place                jobs.Place
+	site                 jobs.Site
 	err                  error
 }
 
@@ -166,7 +166,7 @@ func (js *Jobs) requeue(selected []*jobs.Job, mem *Mem, whyNot func(*jobs.Job) e
 		if err := whyNot(j); err != nil {
 			refused = append(refused, err)
 		} else {
-			key := past{j.Request, j.Environment, j.Dir, j.Place}
+			key := past{j.Request, j.Environment, j.Dir, j.Site}
 			sharing[key] = append(sharing[key], j)
 		}
 	}
@@ -213,7 +213,7 @@ func (f *future) apply(next *jobs.Revision, arrived int64, mem *Mem) {
 		next.Retried = 0
 	}
 	waitAgain(next)
-	next.Place = f.place
+	next.Site = f.site
 	next.Request = f.request
 	next.Environment = f.environment
 	next.Attached = false
@@ -226,12 +226,12 @@ func (f *future) apply(next *jobs.Revision, arrived int64, mem *Mem) {
 }
 
 func (js *Jobs) summonAll(queued []*jobs.Job) {
-	summoned := map[jobs.Place]bool{}
+	summoned := map[jobs.Site]bool{}
 	for _, j := range queued {
-		if summoned[j.Place] {
+		if summoned[j.Site] {
 			continue
 		}
-		summoned[j.Place] = true
+		summoned[j.Site] = true
 		if err := summon(js.Store(), j); err != nil {
 			js.note(fmt.Sprintf("%v; the jobs are kept, and your next berth command tries again", err))
 		}
@@ -257,7 +257,7 @@ func (js *Jobs) plan(alike []*jobs.Job, mem *Mem, remarks map[string]int) future
 		return future{err: err}
 	}
 
-	f := future{environment: j.Environment, place: here()}
+	f := future{environment: j.Environment, site: here()}
 	env, err := js.Store().Environment(j.Environment)
 	remark := ""
 	switch {
@@ -266,17 +266,17 @@ func (js *Jobs) plan(alike []*jobs.Job, mem *Mem, remarks map[string]int) future
 		remark = "no environment was kept for %s, so this shell's is used"
 	case err != nil:
 		return future{err: err}
-	case !req.canStay(j.Place):
+	case !req.canStay(j.Site):
 		env = moved(env)
-		remark = "moving %s here, to " + strings.ReplaceAll(f.place.Host, "%", "%%") + " and the devices that this shell may use"
-	case j.Place.OnThisMachine():
-		f.place.Ledger = j.Place.Ledger
+		remark = "moving %s here, to " + strings.ReplaceAll(f.site.Host, "%", "%%") + " and the devices that this shell may use"
+	case j.Site.OnThisMachine():
+		f.site.Ledger = j.Site.Ledger
 	}
 	if remark != "" {
 		f.err = req.chooseAnew()
 	}
 	if f.err == nil {
-		f.err = req.checkFit(f.place)
+		f.err = req.checkFit(f.site)
 	}
 	if f.err == nil && remark != "" {
 		remarks[remark] += len(alike)
@@ -294,8 +294,8 @@ func (req *request) setMem(mem Mem) {
 	}
 }
 
-// canStay reports whether a job from a place can run here as it is.
-func (req *request) canStay(from jobs.Place) bool {
+// canStay reports whether a job from a site can run here as it is.
+func (req *request) canStay(from jobs.Site) bool {
 	switch {
 	case from.IsHere():
 		return true
@@ -343,12 +343,12 @@ func (req *request) chooseAnew() error {
 }
 
 // checkFit refuses a claim that could never be met.
-func (req *request) checkFit(place jobs.Place) error {
+func (req *request) checkFit(site jobs.Site) error {
 	devices, err := req.devices(platform.Real())
 	if err != nil {
 		return nil // the driver may be found only in the job's own environment
 	}
 	ask := req.forLedger(devices, claim{bytes: req.mem()})
 	ask.Independent = true
-	return ledger.New(place.Ledger, nil).Vet(ask)
+	return ledger.New(site.Ledger, nil).Vet(ask)
 }

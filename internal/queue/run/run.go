@@ -37,7 +37,9 @@
 // The commands that act on stored jobs:
 //
 //	lookup.go          finding the jobs that a command names
-//	wait.go, cancel.go, requeue.go
+//	wait.go            berth wait, and following a log
+//	cancel.go          berth cancel
+//	requeue.go         berth hold, release and retry
 //	explain.go         why a job waits, and its flags; shell.go quotes its command
 package run
 

@@ -231,7 +231,7 @@ func (s *submitter) save() (*jobs.View, error) {
 		return nil, err
 	}
 	view, err := s.store.Submit(s.submission, s.jobs, jobs.Revision{
-		State: jobs.Waiting, Status: jobs.NoStatus, Place: here(), Request: s.asked.encode(), Environment: key,
+		State: jobs.Waiting, Status: jobs.NoStatus, Site: here(), Request: s.asked.encode(), Environment: key,
 		Arrived: int64(ledger.Now()), Claim: s.mem(),
 	})
 	if err != nil {

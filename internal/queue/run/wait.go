@@ -76,7 +76,7 @@ const gapInWork = time.Minute
 // jobs are left out.
 func (js *Jobs) PresentWork() []*jobs.Job {
 	own := slices.DeleteFunc(js.Jobs(), func(j *jobs.Job) bool {
-		return j.Attached || j.State == jobs.Held || j.State == jobs.Cancelled || !j.Place.IsHere() || !IsWithinReach(j)
+		return j.Attached || j.State == jobs.Held || j.State == jobs.Cancelled || !j.Site.IsHere() || !IsWithinReach(j)
 	})
 	now := time.Now()
 	ended := func(j *jobs.Job) time.Time {

@@ -24,26 +24,26 @@ const (
 // answerPatience is how long a command waits for the dispatcher. The jobs are stored either way.
 const answerPatience = 15 * time.Second
 
-// ring sends the dispatcher of a place a signal, and reports whether it could.
-func ring(store jobs.Store, place jobs.Place, sig syscall.Signal) bool {
-	dispatcher, found := proc.Find(store.Dispatcher(place).Process)
-	return found && place.OnThisKernel() && syscall.Kill(dispatcher.PID, sig) == nil
+// ring sends the dispatcher of a site a signal, and reports whether it could.
+func ring(store jobs.Store, site jobs.Site, sig syscall.Signal) bool {
+	dispatcher, found := proc.Find(store.Dispatcher(site).Process)
+	return found && site.OnThisKernel() && syscall.Kill(dispatcher.PID, sig) == nil
 }
 
 // wakeAfterEnd is for a wrapper. It replaces a dispatcher that was killed, and with needed
 // also one that has left.
-func wakeAfterEnd(store jobs.Store, place jobs.Place, needed bool) {
-	switch dispatcher := store.Dispatcher(place); {
+func wakeAfterEnd(store jobs.Store, site jobs.Site, needed bool) {
+	switch dispatcher := store.Dispatcher(site); {
 	case dispatcher.IsAlive():
-		ring(store, place, signalChanged)
+		ring(store, site, signalChanged)
 	case needed || !dispatcher.HasLeft():
-		_, _ = startDispatcher(store, place, os.Environ()) // or else the user's next command does
+		_, _ = startDispatcher(store, site, os.Environ()) // or else the user's next command does
 	}
 }
 
-func startDispatcher(store jobs.Store, place jobs.Place, env []string) (proc.ID, error) {
+func startDispatcher(store jobs.Store, site jobs.Site, env []string) (proc.ID, error) {
 	detach.KeepFilesBack()
-	pid, err := detach.Self([]string{DispatchCommand, store.Dir(), place.Ledger}, env)
+	pid, err := detach.Self([]string{DispatchCommand, store.Dir(), site.Ledger}, env)
 	if err != nil {
 		return proc.ID{}, fmt.Errorf("cannot start the dispatcher: %w", err)
 	}
@@ -59,28 +59,28 @@ func startDispatcherFor(store jobs.Store, j *jobs.Job) (proc.ID, error) {
 	if err != nil {
 		env.Variables = os.Environ()
 	}
-	return startDispatcher(store, j.Place, env.Variables)
+	return startDispatcher(store, j.Site, env.Variables)
 }
 
 // summon makes sure that a waiting job has a dispatcher, and waits until that has dealt with
 // all that is stored so far.
 func summon(store jobs.Store, j *jobs.Job) error {
-	return awaitAnswer(store, j.Place, func() (proc.ID, error) { return startDispatcherFor(store, j) })
+	return awaitAnswer(store, j.Site, func() (proc.ID, error) { return startDispatcherFor(store, j) })
 }
 
 // inform is summon for a change that needs no dispatcher if there is none.
-func inform(store jobs.Store, place jobs.Place) {
-	if place.IsHere() {
-		_ = awaitAnswer(store, place, func() (proc.ID, error) { return proc.ID{}, nil })
+func inform(store jobs.Store, site jobs.Site) {
+	if site.IsHere() {
+		_ = awaitAnswer(store, site, func() (proc.ID, error) { return proc.ID{}, nil })
 	}
 }
 
-func awaitAnswer(store jobs.Store, place jobs.Place, start func() (proc.ID, error)) (err error) {
+func awaitAnswer(store jobs.Store, site jobs.Site, start func() (proc.ID, error)) (err error) {
 	asked := time.Now()
 	var started proc.ID
 	rang, tried := false, false
 	for time.Since(asked) < answerPatience {
-		dispatcher := store.Dispatcher(place)
+		dispatcher := store.Dispatcher(site)
 		_, isStarting := proc.Find(started)
 		switch {
 		case !dispatcher.IsAlive() && !tried:
@@ -97,7 +97,7 @@ func awaitAnswer(store jobs.Store, place jobs.Place, start func() (proc.ID, erro
 		case dispatcher.Process == proc.ID{} && time.Since(asked) > time.Second:
 			return nil // the disk is full, so it cannot answer
 		case !rang:
-			rang = ring(store, place, signalAnswer)
+			rang = ring(store, site, signalAnswer)
 		}
 		time.Sleep(500*time.Microsecond + time.Since(asked)/10)
 	}

@@ -144,7 +144,7 @@ func (w *wrapper) adopt(file *os.File) (g grant, err error) {
 	if !w.asked.OnHost {
 		devices = append([]driver.Device{platform.Host()}, devices...) // for --ram
 	}
-	g.lease, err = ledger.New(j.Place.Ledger, w.warn).Adopt(file, ledger.Devices(devices...))
+	g.lease, err = ledger.New(j.Site.Ledger, w.warn).Adopt(file, ledger.Devices(devices...))
 	if err != nil {
 		return g, err
 	}
@@ -176,7 +176,7 @@ func (w *wrapper) execute(g grant) error {
 	e := &execution{runner: w.runner, grant: g, slurmStep: w.asked.SlurmStep, outputEnd: w.outputEnd, onStart: w.acknowledge}
 	began, err := e.begin(w.stillWaits)
 	j := w.record.snapshot()
-	if began && errors.Is(w.record.store.ClaimAttempt(j), fs.ErrExist) {
+	if began && errors.Is(w.record.store.LockAttempt(j), fs.ErrExist) {
 		began = false // another machine runs it, and its record will prevail
 	}
 	if !began {
@@ -235,5 +235,5 @@ func (w *wrapper) passOn(before *jobs.Job) {
 	if now.State == jobs.Done && !sharesEnvironment {
 		store.DropEnvironment(before.Environment)
 	}
-	wakeAfterEnd(store, now.Place, now.State == jobs.Waiting || sharesEnvironment)
+	wakeAfterEnd(store, now.Site, now.State == jobs.Waiting || sharesEnvironment)
 }

@@ -10,8 +10,8 @@ import (
 	"github.com/berth/berth/internal/system/proc"
 )
 
-// A Place is where a job waits or runs. Each place has a dispatcher of its own.
-type Place struct {
+// A Site is where a job waits or runs. Each site has a dispatcher of its own.
+type Site struct {
 	Host    string
 	Machine string // tells apart hosts of one name; may be empty
 	Boot    string // the running kernel
@@ -21,20 +21,20 @@ type Place struct {
 
 const slurmScope = "SLURM job "
 
-// Here returns the place of this process, with the line in ledgerDir.
-func Here(ledgerDir string) Place {
-	place := here()
-	place.Ledger = ledgerDir
-	return place
+// Here returns the site of this process, with the line in ledgerDir.
+func Here(ledgerDir string) Site {
+	site := here()
+	site.Ledger = ledgerDir
+	return site
 }
 
-var here = sync.OnceValue(func() Place {
+var here = sync.OnceValue(func() Site {
 	host, _ := os.Hostname()
-	place := Place{Host: host, Boot: bootID(), Scope: scope()}
+	site := Site{Host: host, Boot: bootID(), Scope: scope()}
 	if id, err := os.ReadFile("/etc/machine-id"); err == nil {
-		place.Machine = digest("berth", string(id))[:8] // the id itself is confidential
+		site.Machine = digest("berth", string(id))[:8] // the id itself is confidential
 	}
-	return place
+	return site
 })
 
 func scope() string {
@@ -55,24 +55,24 @@ func scope() string {
 	return strings.Join(parts, ", ")
 }
 
-// IsHere reports whether this process is in the place, and so can start its dispatcher.
-func (p Place) IsHere() bool { return p == Here(p.Ledger) }
+// IsHere reports whether this process is in the site, and so can start its dispatcher.
+func (p Site) IsHere() bool { return p == Here(p.Ledger) }
 
-// OnThisKernel reports whether the place's processes and locks belong to the running kernel.
-func (p Place) OnThisKernel() bool { return p.Boot == here().Boot }
+// OnThisKernel reports whether the site's processes and locks belong to the running kernel.
+func (p Site) OnThisKernel() bool { return p.Boot == here().Boot }
 
-// OnThisMachine reports whether the place is on this machine, now or before a restart.
-func (p Place) OnThisMachine() bool {
+// OnThisMachine reports whether the site is on this machine, now or before a restart.
+func (p Site) OnThisMachine() bool {
 	return p.Host == here().Host && (p.Machine == "" || p.Machine == here().Machine)
 }
 
-// IsAllocation reports whether the place is a SLURM job.
-func (p Place) IsAllocation() bool { return strings.HasPrefix(p.Scope, slurmScope) }
+// IsAllocation reports whether the site is a SLURM job.
+func (p Site) IsAllocation() bool { return strings.HasPrefix(p.Scope, slurmScope) }
 
-func (p Place) wasRestarted() bool { return p.OnThisMachine() && !p.OnThisKernel() }
+func (p Site) wasRestarted() bool { return p.OnThisMachine() && !p.OnThisKernel() }
 
 // String gives "gpubox" or "node3 (SLURM job 812)".
-func (p Place) String() string {
+func (p Site) String() string {
 	if p.Scope == "" || p.Scope == here().Scope {
 		return p.Host
 	}

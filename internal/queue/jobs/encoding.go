@@ -181,11 +181,11 @@ func (r *Revision) fields(c *codec, s *Submission) {
 	number(c, &r.Status)
 	text(c, &r.Cause)
 
-	text(c, &r.Place.Host)
-	text(c, &r.Place.Machine)
-	text(c, &r.Place.Boot)
-	text(c, &r.Place.Scope)
-	text(c, &r.Place.Ledger)
+	text(c, &r.Site.Host)
+	text(c, &r.Site.Machine)
+	text(c, &r.Site.Boot)
+	text(c, &r.Site.Scope)
+	text(c, &r.Site.Ledger)
 	request := r.Request
 	if request == s.firstRequest {
 		request = ""
