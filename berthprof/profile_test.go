@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"log"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -18,33 +17,29 @@ import (
 	"github.com/berth/berth"
 	"github.com/berth/berth/berthprof"
 	"github.com/berth/berth/berthtest"
+	"github.com/berth/berth/internal/testenv"
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		log.Panic(err)
-	}
-	return v
-}
 
 func loadWeights(a berth.Allocator) {
 	for range 3 {
-		w := must(berth.Zeros(a, berth.Float16, 1024, 1024))
-		must(w.Reshape(-1)) // a view adds nothing
+		w := testenv.Must(berth.Zeros(a, berth.Float16, 1024, 1024))
+		testenv.Must(w.Reshape(-1)) // a view adds nothing
 	}
 }
 
-func makeCache(a berth.Allocator) { must(a.Empty(berth.Float32, 1024, 256)).SetName("kv\x1b[2J") }
+func makeCache(a berth.Allocator) {
+	testenv.Must(a.Empty(berth.Float32, 1024, 256)).SetName("kv\x1b[2J")
+}
 
 func profileOf(t *testing.T) []byte {
 	m := berthtest.New(t, berth.GiB).Manager()
-	gpu, host := berth.NewScope(must(m.Handle(berth.CUDA(0)))), berth.NewScope(must(m.Handle(berth.CPU())))
+	gpu, host := berth.NewScope(testenv.Must(m.Handle(berth.CUDA(0)))), berth.NewScope(testenv.Must(m.Handle(berth.CPU())))
 	loadWeights(gpu)
 	makeCache(host)
 	c := m.Config()
 	c.RecordStacks = false
-	err := errors.Join(must(gpu.Empty(berth.Uint8, 999)).Free(), m.SetConfig(c))
-	must(gpu.Empty(berth.Uint8, 10))
+	err := errors.Join(testenv.Must(gpu.Empty(berth.Uint8, 999)).Free(), m.SetConfig(c))
+	testenv.Must(gpu.Empty(berth.Uint8, 10))
 	var out bytes.Buffer
 	if err := errors.Join(err, berthprof.Write(&out, m), gpu.Close(), host.Close()); err != nil {
 		t.Fatal(err)
@@ -54,7 +49,7 @@ func profileOf(t *testing.T) []byte {
 
 func TestSamples(t *testing.T) {
 	var got []string
-	for _, s := range must(profile.ParseData(profileOf(t))).Sample {
+	for _, s := range testenv.Must(profile.ParseData(profileOf(t))).Sample {
 		name := s.Location[0].Line[0].Function.Name
 		got = append(got, fmt.Sprint(strings.TrimPrefix(filepath.Base(name), "berthprof_test."), s.Value, s.Label))
 	}
@@ -84,10 +79,10 @@ func TestGoToolPprofOpensIt(t *testing.T) {
 func TestNoTensorsAndFailingWriter(t *testing.T) {
 	m := berthtest.New(t).Manager()
 	var out bytes.Buffer
-	if err := berthprof.Write(&out, m); err != nil || len(must(profile.Parse(&out)).Sample) != 0 {
+	if err := berthprof.Write(&out, m); err != nil || len(testenv.Must(profile.Parse(&out)).Sample) != 0 {
 		t.Errorf("with no tensors: %v", err)
 	}
-	closed := must(os.Create(filepath.Join(t.TempDir(), "closed")))
+	closed := testenv.Must(os.Create(filepath.Join(t.TempDir(), "closed")))
 	if err := errors.Join(closed.Close(), berthprof.Write(closed, m)); !errors.Is(err, os.ErrClosed) {
 		t.Errorf("to a closed file: %v", err)
 	}

@@ -2,7 +2,6 @@ package berthprom_test
 
 import (
 	"errors"
-	"log"
 	"testing"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -13,19 +12,13 @@ import (
 	"github.com/berth/berth/berthtest"
 	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/system/allotment"
+	"github.com/berth/berth/internal/testenv"
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		log.Panic(err)
-	}
-	return v
-}
 
 // scrape returns each value by its metric's name and device.
 func scrape(registry prometheus.Gatherer) map[string]float64 {
 	values := map[string]float64{}
-	for _, family := range must(registry.Gather()) {
+	for _, family := range testenv.Must(registry.Gather()) {
 		for _, m := range family.GetMetric() {
 			values[family.GetName()+" "+m.GetLabel()[0].GetValue()] += m.GetGauge().GetValue() + m.GetCounter().GetValue()
 			for _, label := range m.GetLabel() {
@@ -43,10 +36,10 @@ func TestCollector(t *testing.T) {
 	machine := berthtest.New(t, 100*berth.MiB, 200*berth.MiB)
 	machine.Occupy(berth.CUDA(1), 50*berth.MiB)
 	m := machine.Manager()
-	h := must(m.Handle(berth.CUDA(0)))
+	h := testenv.Must(m.Handle(berth.CUDA(0)))
 	s := berth.NewScope(h)
-	must(s.Empty(berth.Uint8, 4*mib))
-	if err := errors.Join(must(s.Empty(berth.Uint8, 2*mib)).Free(), h.SetLimit(64*berth.MiB)); err != nil {
+	testenv.Must(s.Empty(berth.Uint8, 4*mib))
+	if err := errors.Join(testenv.Must(s.Empty(berth.Uint8, 2*mib)).Free(), h.SetLimit(64*berth.MiB)); err != nil {
 		t.Fatal(err)
 	}
 	if _, err := s.Empty(berth.Uint8, 80*mib); err == nil {
@@ -70,7 +63,7 @@ func TestCollector(t *testing.T) {
 	if _, ok := got["berth_limit_bytes cuda:1"]; ok {
 		t.Error("a device without a limit reports one")
 	}
-	if problems := must(testutil.CollectAndLint(collector)); len(problems) > 0 {
+	if problems := testenv.Must(testutil.CollectAndLint(collector)); len(problems) > 0 {
 		t.Errorf("lint: %v", problems)
 	}
 
@@ -90,9 +83,9 @@ func TestUnlistedDeviceIsReported(t *testing.T) {
 	if err := m.SetConfig(c); err != nil {
 		t.Fatal(err)
 	}
-	s := berth.NewScope(must(m.Handle(berth.CUDA(0))))
+	s := berth.NewScope(testenv.Must(m.Handle(berth.CUDA(0))))
 	defer s.Close()
-	must(s.Empty(berth.Uint8, 512))
+	testenv.Must(s.Empty(berth.Uint8, 512))
 	registry := prometheus.NewPedanticRegistry()
 	registry.MustRegister(berthprom.NewCollector(m))
 	if got := scrape(registry)["berth_live_bytes cuda:0"]; got != 512 {
@@ -116,7 +109,7 @@ func TestCollectorFindsAJobsGPUs(t *testing.T) {
 	c := berthtest.New(t, berth.GiB, berth.GiB).Config()
 	job := allotment.Read(allotment.Host([]string{"SLURM_JOB_ID=1", "SLURM_CPUS_ON_NODE=1", "SLURM_JOB_GPUS=1", "SLURM_GPUS_ON_NODE=1"}))
 	c.Platform = platform.InJob(c.Platform, job)
-	m := must(berth.New(c))
+	m := testenv.Must(berth.New(c))
 	defer m.Close()
 	registry := prometheus.NewPedanticRegistry()
 	registry.MustRegister(berthprom.NewCollector(m))

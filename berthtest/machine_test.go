@@ -39,7 +39,7 @@ func failuresOf(t *testing.T, test func(*berthtest.Machine, *berth.Handle) any) 
 	machine := berthtest.New(r, berth.GiB)
 	go func() {
 		defer close(done)
-		done <- test(machine, must(machine.Manager().Handle(berth.CUDA(0))))
+		done <- test(machine, testenv.Must(machine.Manager().Handle(berth.CUDA(0))))
 	}()
 	kept := <-done
 	for _, cleanup := range slices.Backward(r.cleanups) {
@@ -47,13 +47,6 @@ func failuresOf(t *testing.T, test func(*berthtest.Machine, *berth.Handle) any) 
 	}
 	runtime.KeepAlive(kept)
 	return strings.Join(r.failures, "\n")
-}
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
 }
 
 // nextLine names the line after its caller's.
@@ -72,7 +65,7 @@ func collect(t *testing.T, h *berth.Handle, leaks int64) {
 func TestTidyTestPasses(t *testing.T) {
 	if got := failuresOf(t, func(m *berthtest.Machine, h *berth.Handle) any {
 		s := berth.NewScope(h)
-		must(berth.Zeros(s, berth.Float32, 100))
+		testenv.Must(berth.Zeros(s, berth.Float32, 100))
 		m.Occupy(berth.CUDA(0), berth.MiB)
 		m.FailAfter(berth.CUDA(0), 0, errors.New("never reached"))
 		return s.Close()
@@ -86,7 +79,7 @@ func TestLeakNamesItsLineWhetherOrNotItWasCollected(t *testing.T) {
 		var at string
 		got := failuresOf(t, func(_ *berthtest.Machine, h *berth.Handle) any {
 			at = nextLine()
-			x := must(berth.Zeros(h, berth.Float64, 4096, 768))
+			x := testenv.Must(berth.Zeros(h, berth.Float64, 4096, 768))
 			if !collected {
 				return x
 			}
@@ -104,7 +97,7 @@ func TestOmittedCloseInALoopIsOneLine(t *testing.T) {
 	got := failuresOf(t, func(_ *berthtest.Machine, h *berth.Handle) any {
 		for range 2200 {
 			at = nextLine()
-			must(berth.NewScope(h).Empty(berth.Uint8, 1024))
+			testenv.Must(berth.NewScope(h).Empty(berth.Uint8, 1024))
 		}
 		collect(t, h, 2200)
 		return nil
@@ -117,19 +110,19 @@ func TestOmittedCloseInALoopIsOneLine(t *testing.T) {
 func TestOtherFailures(t *testing.T) {
 	for want, test := range map[string]func(*berthtest.Machine, *berth.Handle) any{
 		"still borrowed": func(_ *berthtest.Machine, h *berth.Handle) any {
-			x := must(h.Empty(berth.Uint8, 1))
-			return []any{must(x.Borrow()), x.Free()}
+			x := testenv.Must(h.Empty(berth.Uint8, 1))
+			return []any{testenv.Must(x.Borrow()), x.Free()}
 		},
 		"close each Manager": func(m *berthtest.Machine, _ *berth.Handle) any {
-			other := must(berth.New(m.Config()))
+			other := testenv.Must(berth.New(m.Config()))
 			t.Cleanup(func() { _ = other.Close() })
-			return must(must(other.Handle(berth.CUDA(0))).Empty(berth.Uint8, 1))
+			return testenv.Must(testenv.Must(other.Handle(berth.CUDA(0))).Empty(berth.Uint8, 1))
 		},
 		"1 tensor leaked and reclaimed": func(m *berthtest.Machine, h *berth.Handle) any {
 			c := m.Config()
 			c.Logger = slog.New(slog.DiscardHandler)
 			err := m.Manager().SetConfig(c)
-			must(h.Empty(berth.Uint8, 1))
+			testenv.Must(h.Empty(berth.Uint8, 1))
 			collect(t, h, 1)
 			return err
 		},
@@ -148,7 +141,7 @@ func TestOtherFailures(t *testing.T) {
 
 func TestOccupyAndFailAfter(t *testing.T) {
 	machine := berthtest.New(t, 8*berth.GiB, 80*berth.GiB)
-	h := must(machine.Manager().Handle(berth.CUDA(1)))
+	h := testenv.Must(machine.Manager().Handle(berth.CUDA(1)))
 	release := machine.Occupy(berth.CUDA(1), 79*berth.GiB)
 	if _, err := h.Empty(berth.Uint8, int(2*berth.GiB)); !errors.Is(err, berth.ErrOutOfMemory) || !h.Info().Simulated {
 		t.Errorf("on a full device: %v", err)
@@ -160,20 +153,20 @@ func TestOccupyAndFailAfter(t *testing.T) {
 	if _, err := h.Empty(berth.Uint8, int(2*berth.GiB)); !errors.Is(err, broken) {
 		t.Errorf("on a broken device: %v", err)
 	}
-	if err := must(h.Empty(berth.Uint8, int(2*berth.GiB))).Free(); err != nil {
+	if err := testenv.Must(h.Empty(berth.Uint8, int(2*berth.GiB))).Free(); err != nil {
 		t.Error(err)
 	}
 }
 
 func TestManagersShareOneMachineAndNoOther(t *testing.T) {
 	machine, elsewhere := berthtest.New(t, 64*berth.MiB), berthtest.New(t, 64*berth.MiB)
-	neighbour := must(berth.New(machine.Config()))
+	neighbour := testenv.Must(berth.New(machine.Config()))
 	defer neighbour.Close()
-	s := berth.NewScope(must(neighbour.Handle(berth.CUDA(0))))
+	s := berth.NewScope(testenv.Must(neighbour.Handle(berth.CUDA(0))))
 	defer s.Close()
-	must(s.Empty(berth.Uint8, int(32*berth.MiB)))
+	testenv.Must(s.Empty(berth.Uint8, int(32*berth.MiB)))
 	free := func(m *berthtest.Machine) berth.Size {
-		return must(must(m.Manager().Handle(berth.CUDA(0))).Memory()).Free
+		return testenv.Must(testenv.Must(m.Manager().Handle(berth.CUDA(0))).Memory()).Free
 	}
 	if free(machine) > 32*berth.MiB || free(elsewhere) != 64*berth.MiB || machine.Config().LedgerDir == elsewhere.Config().LedgerDir {
 		t.Errorf("%v free here and %v elsewhere", free(machine), free(elsewhere))

@@ -20,13 +20,6 @@ import (
 	"github.com/berth/berth/internal/testenv"
 )
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
 func TestAgainstHeader(t *testing.T) {
 	include := filepath.Join(testenv.Peers(t), "include")
 	_, err := exec.LookPath("cc")
@@ -69,17 +62,17 @@ func TestAgainstHeader(t *testing.T) {
 func TestRoundTripSharesMemory(t *testing.T) {
 	m := berthtest.New(t, berth.GiB, berth.GiB).Manager()
 	for _, d := range []berth.Device{berth.CPU(), berth.CUDA(1)} {
-		h := must(m.Handle(d))
-		whole := must(berth.FromSlice(h, []int32{1, 2, 3, 4, 5, 6}, 3, 2))
-		rows := must(whole.Rows(1, 3))
-		back := must(Import(m, must(Export(rows))))
+		h := testenv.Must(m.Handle(d))
+		whole := testenv.Must(berth.FromSlice(h, []int32{1, 2, 3, 4, 5, 6}, 3, 2))
+		rows := testenv.Must(whole.Rows(1, 3))
+		back := testenv.Must(Import(m, testenv.Must(Export(rows))))
 		if _, err := rows.ReadFrom(strings.NewReader("\x09\x00\x00\x00\x08\x00\x00\x00\x07\x00\x00\x00\x06\x00\x00\x00")); err != nil {
 			t.Fatal(err)
 		}
 		if err := berth.Free(whole, rows); err != nil {
 			t.Fatal(err)
 		}
-		if got := must(berth.Values[int32](back)); back.Device() != d || !slices.Equal(got, []int32{9, 8, 7, 6}) || !slices.Equal(back.Shape(), []int{2, 2}) {
+		if got := testenv.Must(berth.Values[int32](back)); back.Device() != d || !slices.Equal(got, []int32{9, 8, 7, 6}) || !slices.Equal(back.Shape(), []int{2, 2}) {
 			t.Errorf("got %v %v on %v", got, back.Shape(), back.Device())
 		}
 		if h.Stats().Live == 0 {
@@ -92,9 +85,9 @@ func TestRoundTripSharesMemory(t *testing.T) {
 }
 
 func TestDeleterFreesOnce(t *testing.T) {
-	h := must(berthtest.New(t).Manager().Handle(berth.CPU()))
-	x := must(h.Empty(berth.Float32, 8))
-	first, second := must(Export(x)), must(Export(x))
+	h := testenv.Must(berthtest.New(t).Manager().Handle(berth.CPU()))
+	x := testenv.Must(h.Empty(berth.Float32, 8))
+	first, second := testenv.Must(Export(x)), testenv.Must(Export(x))
 	if err := x.Free(); err != nil {
 		t.Fatal(err)
 	}
@@ -134,15 +127,15 @@ func TestImportDeletesAfterTheLastUse(t *testing.T) {
 	m := berthtest.New(t).Manager()
 	foreignData = [8]float32{0, 1, 2, 3, 4, 5, 6, 7}
 	managed := unsafe.Pointer(foreign())
-	x := must(Import(m, managed))
+	x := testenv.Must(Import(m, managed))
 	if _, err := Import(m, managed); err == nil {
 		t.Error("a second import, which would delete twice, succeeded")
 	}
-	row := must(x.Rows(1, 2))
-	if got := must(berth.Values[float32](row)); !slices.Equal(got, []float32{5, 6, 7}) {
+	row := testenv.Must(x.Rows(1, 2))
+	if got := testenv.Must(berth.Values[float32](row)); !slices.Equal(got, []float32{5, 6, 7}) {
 		t.Errorf("got %v", got)
 	}
-	buffer := must(row.Borrow())
+	buffer := testenv.Must(row.Borrow())
 	if err := berth.Free(x, row); err != nil || deleted.Load() != 0 {
 		t.Fatalf("with a borrow left: %v, %d deletions", err, deleted.Load())
 	}

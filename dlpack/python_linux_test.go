@@ -26,10 +26,10 @@ type python struct {
 }
 
 func startPython(t *testing.T, prefix string) python {
-	libs := must(filepath.Glob(filepath.Join(prefix, "lib", "libpython3.*.so")))
+	libs := testenv.Must(filepath.Glob(filepath.Join(prefix, "lib", "libpython3.*.so")))
 	testenv.Need(t, len(libs) > 0, "Python has no shared library")
 	runtime.LockOSThread()
-	lib := must(purego.Dlopen(libs[0], purego.RTLD_NOW|purego.RTLD_GLOBAL))
+	lib := testenv.Must(purego.Dlopen(libs[0], purego.RTLD_NOW|purego.RTLD_GLOBAL))
 	var initialize func(signals int32)
 	p := python{t: t}
 	purego.RegisterLibFunc(&initialize, lib, "Py_InitializeEx")
@@ -43,7 +43,7 @@ func startPython(t *testing.T, prefix string) python {
 		finalize()
 		runtime.UnlockOSThread()
 	})
-	p.run("%s\nimport sys", must(os.ReadFile("testdata/peer.py")))
+	p.run("%s\nimport sys", testenv.Must(os.ReadFile("testdata/peer.py")))
 	return p
 }
 
@@ -70,7 +70,7 @@ func TestWithPyTorchAndNumpy(t *testing.T) {
 	}
 	py := startPython(t, prefix)
 	m := berthtest.New(t).Manager()
-	h := must(m.Handle(berth.CPU()))
+	h := testenv.Must(m.Handle(berth.CPU()))
 	for _, lib := range []string{"torch", "np"} {
 		checkExport(py, h, lib)
 		checkImport(py, m, lib)
@@ -92,9 +92,9 @@ func TestWithPyTorchAndNumpy(t *testing.T) {
 }
 
 func checkExport(py python, h *berth.Handle, lib string) {
-	x := must(berth.FromSlice(h, []float32{1, 2, 3, 4, 5, 6}, 2, 3))
-	py.run("a = %s.from_dlpack(Lent(%d)); assert a.tolist() == [[1, 2, 3], [4, 5, 6]]; a *= 2; row = a[1]; del a", lib, uintptr(must(Export(x))))
-	if got := must(berth.Values[float32](x)); !slices.Equal(got, []float32{2, 4, 6, 8, 10, 12}) {
+	x := testenv.Must(berth.FromSlice(h, []float32{1, 2, 3, 4, 5, 6}, 2, 3))
+	py.run("a = %s.from_dlpack(Lent(%d)); assert a.tolist() == [[1, 2, 3], [4, 5, 6]]; a *= 2; row = a[1]; del a", lib, uintptr(testenv.Must(Export(x))))
+	if got := testenv.Must(berth.Values[float32](x)); !slices.Equal(got, []float32{2, 4, 6, 8, 10, 12}) {
 		py.t.Errorf("after %s wrote in place, Go reads %v", lib, got)
 	}
 	if err := x.Free(); err != nil || h.Stats().Live == 0 {
@@ -111,7 +111,7 @@ func checkExport(py python, h *berth.Handle, lib string) {
 func checkImport(py python, m *berth.Manager, lib string) {
 	py.run("base = np.arange(12); before = sys.getrefcount(base)")
 	source := map[string]string{"np": "base", "torch": "torch.from_numpy(base)"}[lib]
-	x := must(Import(m, py.export("%s.reshape(4, 3)[1:3]", source)))
+	x := testenv.Must(Import(m, py.export("%s.reshape(4, 3)[1:3]", source)))
 	err := berth.Access(x, func(values []int64) error {
 		if !slices.Equal(values, []int64{3, 4, 5, 6, 7, 8}) || !slices.Equal(x.Shape(), []int{2, 3}) {
 			py.t.Errorf("from %s: %v, shape %v", lib, values, x.Shape())
@@ -128,17 +128,17 @@ func checkImport(py python, m *berth.Manager, lib string) {
 
 // checkTypes sends each dtype and odd shape out and back.
 func checkTypes(py python, m *berth.Manager, lib string) {
-	h := must(m.Handle(berth.CPU()))
+	h := testenv.Must(m.Handle(berth.CPU()))
 	for i := 1; i < len(dataTypes); i++ {
 		dt := berth.DType(i)
 		if lib == "np" && (dataTypes[i].code > codeBool || dt == berth.BFloat16 || dt == berth.Complex32) {
 			continue
 		}
 		for _, shape := range [][]int{{}, {0}, {2, 0, 3}, {1, 4, 1}} {
-			x := must(berth.Zeros(h, dt, shape...))
+			x := testenv.Must(berth.Zeros(h, dt, shape...))
 			py.run("a = %s.from_dlpack(Lent(%d)); assert str(a.dtype).removeprefix('torch.') == '%v', a.dtype; assert list(a.shape) == %s",
-				lib, uintptr(must(Export(x))), dt, strings.ReplaceAll(fmt.Sprint(shape), " ", ","))
-			back := must(Import(m, py.export("a")))
+				lib, uintptr(testenv.Must(Export(x))), dt, strings.ReplaceAll(fmt.Sprint(shape), " ", ","))
+			back := testenv.Must(Import(m, py.export("a")))
 			py.run("del a")
 			if back.DType() != dt || !slices.Equal(back.Shape(), shape) {
 				py.t.Errorf("%v%v came back from %s as %v%v", dt, shape, lib, back.DType(), back.Shape())

@@ -7,23 +7,17 @@ import (
 	"testing"
 
 	"github.com/berth/berth/internal/driver"
+	"github.com/berth/berth/internal/testenv"
 )
 
 const mib = 1 << 20
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
-func open(d *Device) *context { return must(d.Open()).(*context) }
+func open(d *Device) *context { return testenv.Must(d.Open()).(*context) }
 
 func TestBytesMatchAPlainSlice(t *testing.T) {
 	const n = 3*chunkSize + 17
 	c, r := open(New(0, mib)), rand.New(rand.NewPCG(1, 2))
-	a, want := must(c.Alloc(n)), bytes.Repeat([]byte{fresh}, n)
+	a, want := testenv.Must(c.Alloc(n)), bytes.Repeat([]byte{fresh}, n)
 	for range 300 {
 		lo := r.IntN(n)
 		part := want[lo : lo+r.IntN(n-lo+1)>>r.IntN(12)]
@@ -44,7 +38,7 @@ func TestBytesMatchAPlainSlice(t *testing.T) {
 
 func TestUntouchedAndZeroedMemoryHoldsNoChunks(t *testing.T) {
 	c := open(New(0, 80<<30))
-	a := must(c.Alloc(80 << 30))
+	a := testenv.Must(c.Alloc(80 << 30))
 	if err := errors.Join(c.Zero(a, 1<<30), c.Write(a+1<<30, make([]byte, mib)), c.Write(a+70<<30, []byte{1})); err != nil {
 		t.Fatal(err)
 	}
@@ -61,12 +55,12 @@ func TestUntouchedAndZeroedMemoryHoldsNoChunks(t *testing.T) {
 
 func TestMisuseIsAnError(t *testing.T) {
 	c := open(New(0, 64*mib))
-	block, base := must(c.Alloc(100)), must(c.Reserve(8*mib))
-	mapped, spare := must(c.NewPage(4*mib)), must(c.NewPage(2*mib))
+	block, base := testenv.Must(c.Alloc(100)), testenv.Must(c.Reserve(8*mib))
+	mapped, spare := testenv.Must(c.NewPage(4*mib)), testenv.Must(c.NewPage(2*mib))
 	if err := c.Map(base, []driver.Page{mapped}); err != nil {
 		t.Fatal(err)
 	}
-	must(c.StartWrite(base, must(c.Staging(8))))
+	testenv.Must(c.StartWrite(base, testenv.Must(c.Staging(8))))
 	_, unstaged := c.StartWrite(block, make([]byte, 8))
 	for what, err := range map[string]error{
 		"writing past a block":        c.Write(block, make([]byte, 101)),
@@ -100,7 +94,7 @@ func TestOccupy(t *testing.T) {
 	}
 	release()
 	release()
-	must(c.Alloc(3 * mib))
+	testenv.Must(c.Alloc(3 * mib))
 	if total, free, _ := d.Memory(); total != 10*mib || free != 7*mib {
 		t.Errorf("%d free of %d", free, total)
 	}
@@ -124,14 +118,14 @@ func TestFailAfter(t *testing.T) {
 func TestStall(t *testing.T) {
 	d := New(0, mib)
 	c := open(d)
-	before := must(c.Record(1))
+	before := testenv.Must(c.Record(1))
 	resume := d.Stall(1)
-	during, elsewhere := must(c.Record(1)), must(c.Record(2))
-	if !must(c.Done(before)) || must(c.Done(during)) || !must(c.Done(elsewhere)) {
+	during, elsewhere := testenv.Must(c.Record(1)), testenv.Must(c.Record(2))
+	if !testenv.Must(c.Done(before)) || testenv.Must(c.Done(during)) || !testenv.Must(c.Done(elsewhere)) {
 		t.Error("only the event recorded on the stalled stream should be pending")
 	}
 	go resume()
-	if err := errors.Join(c.Wait(during), c.Sync()); err != nil || !must(c.Done(during)) {
+	if err := errors.Join(c.Wait(during), c.Sync()); err != nil || !testenv.Must(c.Done(during)) {
 		t.Errorf("not done after waiting: %v", err)
 	}
 }

@@ -7,6 +7,7 @@ with success.
 
 import argparse
 import os
+import pickle
 import signal
 import sys
 from pathlib import Path
@@ -32,5 +33,5 @@ while signal.sigwait(wanted) == signal.SIGUSR1:
 if args.resume == "none":
     if rank == "0":
         args.out.mkdir(parents=True)
-        (args.out / "step=10.ckpt").write_text("weights")
+        (args.out / "step=10.ckpt").write_bytes(pickle.dumps({"global_step": 10}))
     sys.exit(99)
