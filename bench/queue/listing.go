@@ -41,10 +41,10 @@ func (b *bench) timeListing() error {
 func addRecord(store jobs.Store, id string, i int) error {
 	j := &jobs.Job{ID: id, Name: "train.py", Script: "train.py", Args: []string{"python", "train.py", "--seed", fmt.Sprint(i)}}
 	first := jobs.Revision{
-		State: jobs.Running, Status: jobs.NoStatus, Place: jobs.Here("/tmp/berth-ledger"), Attached: true, Attempts: 1,
+		State: jobs.Running, Status: jobs.NoStatus, Site: jobs.Here("/tmp/berth-ledger"), Attached: true, Attempts: 1,
 		Request: `{"mem":8589934592,"indices":true,"candidates":[{"uuid":"GPU-00000000-0000-0000-0000-000000000000","name":"cuda:0"}]}`,
 	}
-	first.Last.Host = first.Place.Host
+	first.Last.Host = first.Site.Host
 	first.Last.Outcome = jobs.Outcome{Devices: []string{"cuda:0"}, Started: time.Now(), Claim: 8 << 30}
 	view, err := store.Submit(jobs.Submission{Dir: "/home/ann/project"}, []*jobs.Job{j}, first)
 	if err != nil {
