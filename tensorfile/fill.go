@@ -192,11 +192,10 @@ func (w *worker) fillWindow(j job) error {
 
 func (w *worker) readInPlace(s segment, span transfer.Span) error {
 	data, _ := span.Slice(s.At, s.Size).Bytes()
-	if err := w.checker.Read(s.Record, s.Offset, data); err != nil {
+	if err := s.Record.ReadAt(data, s.Offset); err != nil {
 		return err
 	}
-	s.Fix.Apply(data, s.src.DType)
-	return nil
+	return w.checkAndFix(s, data)
 }
 
 func (w *worker) readWindow(j job, isCold bool) error {

@@ -40,22 +40,6 @@ func (c *Checker) Add(r *Record, offset int64, data []byte) error {
 	return c.add(r, piece{offset, int64(len(data)), crc32.ChecksumIEEE(data)})
 }
 
-// Read fills data from an offset of a seekable record, and adds it. It reads in parts that
-// stay in the processor's cache until their CRC is taken.
-func (c *Checker) Read(r *Record, offset int64, data []byte) error {
-	if !r.HasCRC {
-		return r.ReadAt(data, offset)
-	}
-	from := cursor{record: r}
-	for part := range slices.Chunk(data, verifyBuffer) {
-		if err := from.readAt(part, offset); err != nil {
-			return err
-		}
-		offset += int64(len(part))
-	}
-	return from.report(c)
-}
-
 func (c *Checker) add(r *Record, p piece) error {
 	if p.size == r.Size {
 		return r.compare(p.sum)
