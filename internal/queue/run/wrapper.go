@@ -119,6 +119,7 @@ func (w *wrapper) rehearse() {
 	w.relay.CatchJobControl()
 	_, _ = json.Marshal(handover{}) // the package studies each type once
 	ledger.Rehearse()
+	platform.Host().Info() // reads /proc/cpuinfo
 }
 
 // chooseAgain finds the job's devices as its own environment shows them.
