@@ -158,3 +158,26 @@ func (f *File) IsRemote() bool {
 }
 
 func preferHugePages(b []byte) { _ = unix.Madvise(b, unix.MADV_HUGEPAGE) } // a kernel may have none
+
+// readCached reads as much of the start of p as the page cache has, and returns how much.
+//
+// Go takes a long system call for a wait, and hands its processor to another thread, which
+// slows a load that keeps every core busy. With RWF_NOWAIT the call only copies, so it is made
+// without telling the scheduler. That holds up the collector, and so is done only for short reads.
+func (f *File) readCached(p []byte, offset int64) (n int) {
+	const shortest, longest = 64 << 10, 2 << 20
+	if len(p) < shortest || len(p) > longest {
+		return 0
+	}
+	_ = control(f.File, func(fd int) error { // the ordinary read that follows reports any error
+		vector := unix.Iovec{Base: &p[0]}
+		vector.SetLen(len(p))
+		read, _, errno := unix.RawSyscall6(unix.SYS_PREADV2,
+			uintptr(fd), uintptr(unsafe.Pointer(&vector)), 1, uintptr(offset), 0, unix.RWF_NOWAIT)
+		if errno == 0 {
+			n = int(read)
+		}
+		return nil
+	})
+	return n
+}

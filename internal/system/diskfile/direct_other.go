@@ -18,3 +18,5 @@ func (*directReader) close() {}
 func (*File) IsRemote() bool { return false }
 
 func preferHugePages([]byte) {}
+
+func (*File) readCached([]byte, int64) int { return 0 }

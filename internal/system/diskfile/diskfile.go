@@ -80,7 +80,9 @@ func (f *File) CheckUnchanged() error {
 // ReadAt is [os.File.ReadAt], except that it fails if the file has changed. So all
 // the bytes that it ever gives are from one version of the file.
 func (f *File) ReadAt(p []byte, offset int64) (int, error) {
-	n, err := f.File.ReadAt(p, offset)
+	cached := f.readCached(p, offset)
+	n, err := f.File.ReadAt(p[cached:], offset+int64(cached))
+	n += cached
 	if errors.Is(err, fs.ErrClosed) {
 		return n, err
 	}

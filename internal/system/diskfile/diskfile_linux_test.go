@@ -98,3 +98,19 @@ func TestCheckUnchanged(t *testing.T) {
 		check(t, again.Close())
 	}
 }
+
+func TestReadAtJoinsWhatIsCachedAndWhatIsNot(t *testing.T) {
+	f, data := coldFile(t)
+	check(t, unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_RANDOM))
+	buf := make([]byte, 1<<20)
+	for _, n := range []int{100 << 10, len(buf), len(buf)} { // not cached, partly cached, cached
+		clear(buf)
+		if got, err := f.ReadAt(buf[:n], 7); err != nil || got != n || !bytes.Equal(buf[:n], data[7:][:n]) {
+			t.Errorf("reading %d bytes gave %d and %v, or the wrong ones", n, got, err)
+		}
+	}
+	const left = 100 << 10
+	if got, err := f.ReadAt(buf, int64(len(data)-left)); got != left || !errors.Is(err, io.EOF) {
+		t.Errorf("reading past the end gave %d and %v", got, err)
+	}
+}
