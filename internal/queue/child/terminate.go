@@ -34,9 +34,6 @@ const (
 	wrapperTime = 30 * time.Second
 )
 
-// Alive reports whether any process of the target still runs.
-func (t Target) Alive() bool { return len(t.family().members) > 0 }
-
 // Terminate sends SIGTERM once to each process of the target, and SIGKILL to those that are left
 // after grace; with no grace, it sends SIGKILL alone. It returns when all have ended, and reports
 // whether any had to be killed.

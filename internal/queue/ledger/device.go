@@ -3,8 +3,6 @@ package ledger
 // The ledger's view of a device, and how it is made from a driver's.
 
 import (
-	"time"
-
 	"github.com/berth/berth/internal/driver"
 	"github.com/berth/berth/internal/driver/platform"
 	"github.com/berth/berth/internal/system/proc"
@@ -27,8 +25,6 @@ type Device struct {
 	Processes func() ([]driver.Process, error)
 	// Load is the percentage of recent time in which it computed, or negative if unknown.
 	Load func() float64
-	// ActivePIDs lists the processes that computed within the last window.
-	ActivePIDs func(window time.Duration) ([]int, error)
 	// Disconnect lets go of the driver until the next reading.
 	Disconnect func()
 }
@@ -62,18 +58,11 @@ func Devices(devices ...driver.Device) []Device {
 		if sensor, ok := d.(driver.Sensor); ok {
 			out[i].Load = func() float64 { return sensor.Sense().Load }
 		}
-		if profiler, ok := d.(profiler); ok && proc.OnHost() {
-			out[i].ActivePIDs = profiler.ActivePIDs
-		}
 		if connection, ok := d.(driver.Disconnecter); ok {
 			out[i].Disconnect = connection.Disconnect
 		}
 	}
 	return out
-}
-
-type profiler interface {
-	ActivePIDs(window time.Duration) ([]int, error)
 }
 
 // Disconnect lets go of the devices' drivers, so that an administrator can change a

@@ -62,7 +62,7 @@ func TestHostMemoryOfATree(t *testing.T) {
 	_, err = bufio.NewReader(out).ReadByte()
 	check(t, err)
 
-	if used := lease.Used()[0]; used < 60*MiB || used > 96*MiB {
+	if used := lease.Sample()[0].Used; used < 60*MiB || used > 96*MiB {
 		t.Errorf("the tree uses %d bytes; want about 64 MiB", used)
 	}
 	for _, u := range survey(t, l, devices).Devices {

@@ -26,7 +26,6 @@ type Lease struct {
 	key     key
 	devices []Device // one for each claim: those asked among, then the host for HostBytes
 	count   int      // how many of those were asked among
-	nested  bool
 
 	mu           sync.Mutex
 	file         *file
@@ -51,7 +50,7 @@ func (m *meter) update(now Instant, gpus float64) {
 }
 
 func newLease(f *file, devices []Device, s shadow) *Lease {
-	l := &Lease{l: f.l, key: f.key(), devices: devices, count: f.Want.Count, nested: f.Parent != "", file: f, shadow: s}
+	l := &Lease{l: f.l, key: f.key(), devices: devices, count: f.Want.Count, file: f, shadow: s}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.timer = time.AfterFunc(max(tendEvery, f.l.minSleep), l.tend)
@@ -117,9 +116,6 @@ func (l *Lease) ID() string { return l.key.id }
 
 // Devices returns the devices granted, best first, without the host of [Request.HostBytes].
 func (l *Lease) Devices() []Device { return slices.Clone(l.devices[:l.count]) }
-
-// Nested reports whether the lease is inside [Request.Parent].
-func (l *Lease) Nested() bool { return l.nested }
 
 // File returns a new descriptor that keeps the lease alive, for a child to inherit
 // or to give to [Ledger.Adopt]. The caller closes it once the child has started.

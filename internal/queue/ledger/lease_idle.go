@@ -1,30 +1,24 @@
 package ledger
 
-// Is a job's GPU working for it? Some drivers say which processes have computed lately.
-// With the others a card's load is all there is, and every job with memory on a loaded card
-// counts as working. A holder writes down when its work stopped, so that anyone can see it at once.
+// Is a job's GPU working for it? That goes by the card's load, so every job with memory on a
+// loaded card counts as working. A holder writes down when its work stopped, so that anyone
+// can see it at once.
 
 import (
 	"slices"
 	"time"
 )
 
-// activityEvery is how often a holder looks, and how far back.
+// activityEvery is how often a holder looks.
 const activityEvery = time.Second
 
-// WorksFor reports whether the device has lately computed for a process that matches, and
-// whether that is known.
-func (d Device) WorksFor(match func(pid int) bool) (works, known bool) {
-	if d.ActivePIDs != nil {
-		if pids, err := d.ActivePIDs(2 * activityEvery); err == nil {
-			return slices.ContainsFunc(pids, match), true
-		}
-	}
+// MayBeWorking reports whether the device has more load than a desktop's, or its load is unknown.
+func (d Device) MayBeWorking() bool {
 	if d.Load == nil {
-		return false, false
+		return true
 	}
 	load := d.Load()
-	return load > idleLoad, load >= 0
+	return load < 0 || load > idleLoad
 }
 
 // noteActivity records when the lease, whose record is r, turns idle or busy.
@@ -39,13 +33,11 @@ func (l *Lease) noteActivity(r *record, samples []Sample) {
 	if !due {
 		return
 	}
-	who := newOwners([]*peer{{record: *r}})
 	busy := slices.ContainsFunc(samples[:len(l.Devices())], func(s Sample) bool {
 		if s.Used == 0 && !s.Host {
 			return false // it has no process there, so the load is another job's
 		}
-		works, known := s.WorksFor(func(pid int) bool { return who.of(pid) != nil })
-		return works || !known
+		return s.MayBeWorking()
 	})
 	switch {
 	case busy && r.Idle != 0:

@@ -41,15 +41,6 @@ func (l *Lease) Sample() []Sample {
 	return samples
 }
 
-// Used returns the use from a [Lease.Sample] for each of [Lease.Devices].
-func (l *Lease) Used() []int64 {
-	used := make([]int64, l.count)
-	for i, sample := range l.Sample()[:l.count] {
-		used[i] = sample.Used
-	}
-	return used
-}
-
 // measureAlone reads no other record, so that it is cheap enough to call many times a second.
 func (l *Lease) measureAlone(r *record) []int64 {
 	me := &peer{record: *r}

@@ -82,7 +82,7 @@ func isIdleNow(j ledger.Job, devices []ledger.Device) bool {
 		if !slices.ContainsFunc(j.Uses, func(u ledger.Use) bool { return u.UUID == d.UUID }) {
 			continue
 		}
-		if works, known := d.WorksFor(func(pid int) bool { return pid == j.PID }); works || !known {
+		if d.MayBeWorking() {
 			return false
 		}
 	}
