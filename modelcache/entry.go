@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/berth/berth"
+	"github.com/berth/berth/internal/system/diskfile"
 	"github.com/berth/berth/internal/text"
 )
 
@@ -59,7 +60,7 @@ func (e *entry[T]) isOutdatedBy(file os.FileInfo) bool {
 	if e.file == nil || file == nil {
 		return false
 	}
-	return !os.SameFile(e.file, file) || e.file.Size() != file.Size() || !e.file.ModTime().Equal(file.ModTime())
+	return !diskfile.SameVersion(e.file, file)
 }
 
 func (c *Cache[T]) touchLocked(e *entry[T]) {

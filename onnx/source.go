@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/berth/berth/internal/system/diskfile"
 	"github.com/berth/berth/internal/text/errtext"
 	"github.com/berth/berth/onnx/internal/onnxfile"
 )
@@ -251,7 +252,7 @@ func (s *source) checkUnchanged() error {
 		return nil
 	}
 	now, err := os.Stat(s.path)
-	if err == nil && (!os.SameFile(s.info, now) || now.Size() != s.size || !now.ModTime().Equal(s.info.ModTime())) {
+	if err == nil && !diskfile.SameVersion(s.info, now) {
 		return errors.New("the file changed while it was loaded; load it again")
 	}
 	return nil

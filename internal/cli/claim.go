@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/internal/queue/run"
+	"github.com/berth/berth/internal/system/proc"
 )
 
 type grantJSON struct {
@@ -88,12 +89,9 @@ The exit status is 0 after a release, 124 if the wait ran out and 125 for an err
 // not release the claim, and closes the descriptors that came from it, except keep.
 func standApart(keep int) {
 	_, _ = unix.Setsid() // it fails only for one that already leads a group
-	open, _ := os.ReadDir("/dev/fd")
-	for _, entry := range open {
-		fd, _ := strconv.Atoi(entry.Name())
-		flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0)
-		inherited := err == nil && flags&unix.FD_CLOEXEC == 0
-		if inherited && fd > unix.Stderr && fd != keep {
+	inherited, _ := proc.InheritedFiles()
+	for _, fd := range inherited {
+		if fd > unix.Stderr && fd != keep {
 			_ = unix.Close(fd)
 		}
 	}

@@ -53,12 +53,7 @@ the owner of the ledger's directory may do this, and it lasts as long as that di
 // drainable returns every device, since one that is hidden or broken may need draining most.
 func drainable(machine *platform.Set) []driver.Device {
 	devices, _ := platform.ForJobs(machine)
-	for _, card := range platform.Cards(machine) {
-		if !slices.ContainsFunc(devices, func(d driver.Device) bool { return d.Info().UUID == card.Info().UUID }) {
-			devices = append(devices, card)
-		}
-	}
-	return append(devices, platform.Host())
+	return slices.Concat(devices, platform.OtherCards(machine, devices), []driver.Device{platform.Host()})
 }
 
 type drainedDevice struct {

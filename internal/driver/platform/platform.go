@@ -147,6 +147,13 @@ func Cards(s *Set) []driver.Device {
 	return all
 }
 
+// OtherCards returns the [Cards] that are not among devices.
+func OtherCards(s *Set, devices []driver.Device) []driver.Device {
+	return slices.DeleteFunc(Cards(s), func(card driver.Device) bool {
+		return slices.ContainsFunc(devices, func(d driver.Device) bool { return d.Info().UUID == card.Info().UUID })
+	})
+}
+
 // Collective returns torch.distributed's name for the collective library of a kind of
 // device, such as "nccl", or "" if it has none.
 func Collective(k driver.Kind) string {

@@ -8,9 +8,10 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strconv"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/system/proc"
 )
 
 const (
@@ -31,7 +32,7 @@ type Files struct {
 
 // numbered returns the descriptor that each of the command's numbers is a copy of.
 func (f Files) numbered() ([]uintptr, error) {
-	inherited, err := inheritedNumbers()
+	inherited, err := proc.InheritedFiles()
 	if err != nil {
 		return nil, fmt.Errorf("cannot list the files that the command inherits: %w", err)
 	}
@@ -63,20 +64,4 @@ func (f Files) numbered() ([]uintptr, error) {
 		files[number] = source
 	}
 	return files, nil
-}
-
-// inheritedNumbers returns the descriptors that are not closed on exec, in order.
-func inheritedNumbers() (numbers []int, err error) {
-	entries, err := os.ReadDir("/dev/fd")
-	if err != nil {
-		entries, err = os.ReadDir("/proc/self/fd")
-	}
-	for _, entry := range entries {
-		fd, _ := strconv.Atoi(entry.Name()) // they are all numbers
-		if flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0); err == nil && flags&unix.FD_CLOEXEC == 0 {
-			numbers = append(numbers, fd)
-		}
-	}
-	slices.Sort(numbers)
-	return numbers, err
 }

@@ -7,11 +7,12 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/system/proc"
 )
 
 // EnvMark is set for each process that this package starts, and for no job's command. A job
@@ -81,9 +82,9 @@ func start(path string, args, env []string, files []*os.File) (pid int, err erro
 // KeepFilesBack stops this process from passing on the files that it inherited. A detached
 // process that kept one would hold up the pipe, the lock or the lease behind it.
 func KeepFilesBack() {
-	entries, _ := os.ReadDir("/dev/fd") // without it, there is no cheap way to tell which are open
-	for _, entry := range entries {
-		if fd, err := strconv.Atoi(entry.Name()); err == nil && fd >= FirstFile {
+	inherited, _ := proc.InheritedFiles() // without the list, there is no cheap way to tell which are open
+	for _, fd := range inherited {
+		if fd >= FirstFile {
 			unix.CloseOnExec(fd)
 		}
 	}

@@ -22,6 +22,9 @@ type Sample struct {
 	Whole bool
 }
 
+// IsOverClaim reports whether the lease has a claim of some size on the device, and uses more.
+func (s Sample) IsOverClaim() bool { return !s.Whole && s.Claim != 0 && s.Used > s.Claim }
+
 // Sample measures the memory that the command and its descendants hold on each of
 // [Lease.Devices], and then on the host if the request had HostBytes.
 func (l *Lease) Sample() []Sample {

@@ -34,15 +34,12 @@ type Monitor struct {
 func New(machine *platform.Set, l *ledger.Ledger, headroom float64) (m *Monitor, broken error) {
 	m = &Monitor{ledger: l, headroom: headroom, users: map[int]string{}}
 	gpus, err := platform.ForJobs(machine)
-	cards := platform.Cards(machine)
 	if err != nil && !errors.Is(err, driver.ErrAbsent) {
 		broken = err
-		gpus = cards
+		gpus = platform.Cards(machine)
 	}
 	// Hidden cards are not shown, but jobs may wait for them or stray onto them.
-	hidden := slices.DeleteFunc(slices.Clone(cards), func(card driver.Device) bool {
-		return slices.ContainsFunc(gpus, func(d driver.Device) bool { return d.Info().UUID == card.Info().UUID })
-	})
+	hidden := platform.OtherCards(machine, gpus)
 	m.devices = slices.Concat(gpus, hidden, []driver.Device{platform.Host()})
 	m.shown = len(gpus)
 	return m, broken

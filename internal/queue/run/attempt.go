@@ -5,7 +5,6 @@ package run
 
 import (
 	"fmt"
-	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -109,13 +108,12 @@ func (a *attempt) hasClaim() bool { return a.claim.bytes > 0 || a.grant.kind() !
 
 // grantedDevices returns the lease's devices, and the size of the largest.
 func (a *attempt) grantedDevices() (devices []driver.Device, largest int64, err error) {
-	for _, granted := range a.grant.lease.Devices() {
-		i := slices.IndexFunc(a.grant.devices, func(d driver.Device) bool { return d.Info().UUID == granted.UUID })
-		total, _, err := a.grant.devices[i].Memory()
+	devices = a.grant.leased()
+	for _, d := range devices {
+		total, _, err := d.Memory()
 		if err != nil {
 			return nil, 0, err
 		}
-		devices = append(devices, a.grant.devices[i])
 		largest = max(largest, total)
 	}
 	return devices, largest, nil

@@ -205,11 +205,10 @@ func sleep(ctx context.Context, d time.Duration) bool {
 
 func (h *holder) describe(g grant) Granted {
 	out := Granted{ID: g.lease.ID(), Bytes: h.claim.bytes}
-	for _, given := range g.lease.Devices() {
-		i := slices.IndexFunc(g.devices, func(d driver.Device) bool { return d.Info().UUID == given.UUID })
-		out.Devices = append(out.Devices, platform.Name(g.devices[i]))
-		out.UUIDs = append(out.UUIDs, given.UUID)
-		out.Simulated = out.Simulated || g.devices[i].Info().Simulated
+	for _, d := range g.leased() {
+		out.Devices = append(out.Devices, platform.Name(d))
+		out.UUIDs = append(out.UUIDs, d.Info().UUID)
+		out.Simulated = out.Simulated || d.Info().Simulated
 	}
 	return out
 }
@@ -259,7 +258,7 @@ func (h *holder) recordOrphans(tops []int) {
 func (h *holder) sample() {
 	for _, s := range h.lease.Sample() {
 		h.peak = max(h.peak, s.Used)
-		if s.Whole || s.Claim == 0 || s.Used <= s.Claim {
+		if !s.IsOverClaim() {
 			continue
 		}
 		if !h.warnedUse {

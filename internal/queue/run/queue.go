@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/berth/berth/internal/driver"
@@ -19,6 +20,15 @@ type grant struct {
 	choice
 	lease  *ledger.Lease // nil if the job claims nothing and the ledger is unusable
 	waited time.Duration // 0 if there was room
+}
+
+// leased returns those of the chosen devices that the lease is for, in its order.
+func (g grant) leased() (devices []driver.Device) {
+	for _, granted := range g.lease.Devices() {
+		i := slices.IndexFunc(g.devices, func(d driver.Device) bool { return d.Info().UUID == granted.UUID })
+		devices = append(devices, g.devices[i])
+	}
+	return devices
 }
 
 // chooseDevices returns the devices that the job may have, unless it could never start on them.

@@ -101,7 +101,7 @@ func (w *Watch) add(at time.Duration, samples []ledger.Sample) *ledger.OverClaim
 	}
 	settled := w.Settler.Add(at, most, !w.Settler.Settled() && w.Busy())
 	for i, s := range samples {
-		if s.Whole || s.Claim == 0 || s.Used <= s.Claim {
+		if !s.IsOverClaim() {
 			continue
 		}
 		if over := w.passClaim(s, i < w.Devices); over != nil {

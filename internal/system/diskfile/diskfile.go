@@ -77,6 +77,11 @@ func (f *File) CheckUnchanged() error {
 	return nil
 }
 
+// SameVersion reports whether two looks at a path found one file, not written to in between.
+func SameVersion(a, b fs.FileInfo) bool {
+	return os.SameFile(a, b) && a.Size() == b.Size() && a.ModTime().Equal(b.ModTime())
+}
+
 // ReadAt is [os.File.ReadAt], except that it fails if the file has changed. So all
 // the bytes that it ever gives are from one version of the file.
 func (f *File) ReadAt(p []byte, offset int64) (int, error) {
